@@ -1,0 +1,1 @@
+"""All Numba code. Kernels take checked arrays and scalars, and import nothing else of ours."""

@@ -1,0 +1,1 @@
+"""What every layer shares: argument checks, seeds, threads and optional imports."""

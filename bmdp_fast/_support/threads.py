@@ -1,0 +1,103 @@
+"""Running kernels on threads, and keeping BLAS and OpenMP to one."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+from bmdp_fast._support.arguments import check_integer
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def count_threads(n_jobs: int | None) -> int:
+    """Resolve `n_jobs` as scikit-learn does: None is one, -1 every core, -2 all but one."""
+    if n_jobs is None:
+        return 1
+    n_jobs = check_integer("n_jobs", n_jobs, at_least=-sys.maxsize)
+    if n_jobs == 0:
+        raise ValueError("n_jobs must not be 0. Use 1 for one thread or -1 for every core.")
+    if n_jobs > 0:
+        return n_jobs
+    from joblib import cpu_count
+
+    return max(cpu_count() + 1 + n_jobs, 1)
+
+
+def thread_map(
+    function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int | None
+) -> list[Result]:
+    """Apply `function` to the items in order. Keep each call short: Ctrl-C waits for it.
+
+    The pool lives for one call, so none is inherited by a forked child. joblib's threading
+    backend polls every 10 ms, which is longer than many of our kernels take.
+    """
+    items = list(items)
+    n_threads = min(count_threads(n_jobs), len(items))
+    if n_threads <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(n_threads) as pool:
+        return list(pool.map(function, items))
+
+
+def spans(size: int, step: int) -> list[tuple[int, int]]:
+    """Cut ``0 .. size`` into (start, stop) pieces of at most `step`."""
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+class _Pools:
+    """The native thread pools, and how many callers are holding BLAS to one thread."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.holders = 0
+        self.limits: list[Any] = []
+        self.loaded: tuple[bool, ...] = ()
+        self.blas: Any = None
+        self.openmp: Any = None
+
+    def refresh(self) -> bool:
+        """Look for libraries again, which takes milliseconds, if one may have been loaded."""
+        loaded = tuple(name in sys.modules for name in ("scipy.linalg", "sklearn"))
+        if loaded == self.loaded:
+            return False
+        controller = ThreadpoolController()
+        self.blas = controller.select(user_api="blas")
+        self.openmp = controller.select(user_api="openmp")
+        self.loaded = loaded
+        return True
+
+    def renew_lock(self) -> None:
+        self.lock = threading.Lock()
+
+
+_POOLS = _Pools()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_POOLS.renew_lock)
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Hold BLAS and OpenMP to one thread. Also a decorator: ``@single_threaded()``.
+
+    The BLAS limit is process-wide, so overlapping callers share it and the last one out restores
+    it. The OpenMP limit belongs to the calling thread.
+    """
+    with _POOLS.lock:
+        if _POOLS.refresh() or not _POOLS.holders:
+            _POOLS.limits.append(_POOLS.blas.limit(limits=1))
+        _POOLS.holders += 1
+    try:
+        with _POOLS.openmp.limit(limits=1):
+            yield
+    finally:
+        with _POOLS.lock:
+            _POOLS.holders -= 1
+            while _POOLS.limits and not _POOLS.holders:
+                _POOLS.limits.pop().restore_original_limits()

@@ -1,0 +1,58 @@
+"""The ``bmdp-fast`` command.
+
+Each command is a module with ``add_arguments(parser)`` and ``run(args)``, whose docstring is its
+help. They import the numerical code inside `run`, which keeps ``--help`` quick.
+"""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NoReturn
+
+from bmdp_fast import __version__
+
+COMMANDS = ("decode", "plan", "complete", "simulate", "reproduce")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _one_line(kind: str, message: object) -> None:
+    print(f"bmdp-fast: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _one_line("warning", message)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    parser = _Parser(
+        prog="bmdp-fast", description="Latent states, rewards and policies from logged episodes."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        if find_spec(f"{__name__}.{name}") is None:
+            continue
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            args.run(args)
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        _one_line("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

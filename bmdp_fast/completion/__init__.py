@@ -1,0 +1,1 @@
+"""Completion of reward tables from biased, noisy observations."""

@@ -1,0 +1,1 @@
+"""Episodes, transition counts, id vocabularies and readers."""

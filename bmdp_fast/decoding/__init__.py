@@ -1,0 +1,1 @@
+"""Recovery of latent states from transition counts."""

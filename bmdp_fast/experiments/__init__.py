@@ -1,0 +1,1 @@
+"""Sweeps, studies and their statistics."""

@@ -1,0 +1,1 @@
+"""What joins the methods: log to policy, gated rewards and adaptive exploration."""

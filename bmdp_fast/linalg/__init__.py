@@ -1,0 +1,1 @@
+"""The checked truncated SVD, structured operators and the multigrid solve."""

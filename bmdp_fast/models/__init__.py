@@ -1,0 +1,1 @@
+"""Block and tabular MDPs: simulation, planning and instance generators."""
