@@ -81,7 +81,7 @@ def check_probabilities(name: str, values: ArrayLike) -> Floats:
 
 
 def divisors(totals: Floats) -> Floats:
-    """Return totals near one as divisors, leaving rounding alone so that checking twice is exact."""
+    """Return totals as divisors, ignoring rounding error so that a second check changes nothing."""
     return np.where(np.abs(totals - 1) < 1e-12, 1.0, totals)
 
 

@@ -18,7 +18,7 @@ def as_generator(random_state: Seed) -> np.random.Generator:
         return np.random.default_rng()
     if not isinstance(random_state, Integral) or isinstance(random_state, bool):
         raise TypeError(
-            f"random_state must be an int, a Generator, a RandomState or None, got {random_state!r}."
+            f"random_state must be an int, Generator, RandomState or None, got {random_state!r}."
         )
     if random_state < 0:
         raise ValueError(f"random_state must not be negative, got {random_state}.")
