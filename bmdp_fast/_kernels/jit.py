@@ -35,3 +35,22 @@ def inline(function: Function) -> Function:
     return numba.njit(
         error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
     )(function)
+
+
+def lean_kernel(function: Function) -> Function:
+    """Compile without reference counting, for kernels that allocate nothing.
+
+    Unpacking a tuple of arrays inside a loop is then free, and compilation is quicker.
+    """
+    return _compile(function, _nrt=False)
+
+
+def lean_inline(function: Function) -> Function:
+    """Compile a helper of lean kernels, to be inlined into them."""
+    return numba.njit(
+        error_model="numpy",
+        forceinline=True,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+        _nrt=False,
+    )(function)

@@ -4,16 +4,22 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bmdp_fast._kernels.types import Array
+
+
+def read_only(array: Array) -> Array:
+    """Return a view that cannot be written through."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
 
 class Frozen:
     """Attributes are set once, through `_set`, and arrays stay read-only, even across pickling."""
 
     def _set(self, **attributes: Any) -> None:
         for name, value in attributes.items():
-            if isinstance(value, np.ndarray):
-                value = value.view()
-                value.flags.writeable = False
-            self.__dict__[name] = value
+            self.__dict__[name] = read_only(value) if isinstance(value, np.ndarray) else value
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable; build a new one to set {name}.")

@@ -1,0 +1,115 @@
+"""Counting transitions, and reversing them, in pieces that fit the cache.
+
+Both jobs first deal their items into buckets of neighbouring contexts and then order each bucket
+alone. Scattering straight to the final places would miss the cache on every item.
+"""
+
+import numpy as np
+
+from bmdp_fast._kernels.jit import lean_kernel
+from bmdp_fast._kernels.types import Array, Ints
+
+# For context x, entries indptr[x] .. indptr[x + 1] of (neighbours, actions, counts).
+Edges = tuple[Ints, Ints, Ints, Ints]
+
+
+@lean_kernel
+def deal_transitions(
+    offsets: Ints,
+    contexts: Ints,
+    actions: Ints,
+    episode: int,
+    rows: tuple[int, int],
+    bits: tuple[int, int, int],
+    cursors: Ints,
+    keys: Array,
+) -> None:
+    """Pack the transitions that leave `rows` as (context, action, next) keys, by bucket.
+
+    `episode` holds the first row. `bits` are the widths of an action, a context and a key without
+    its bucket. With `keys` empty, only advance `cursors`, which counts the buckets.
+    """
+    action_bits, context_bits, key_bits = bits
+    mask = (1 << key_bits) - 1
+    while episode < len(offsets) - 1 and offsets[episode] < rows[1]:
+        for row in range(max(offsets[episode], rows[0]), min(offsets[episode + 1] - 1, rows[1])):
+            action = actions[np.uint64(row - episode)] if len(actions) else 0
+            cell = np.int64(contexts[np.uint64(row)]) << action_bits | action
+            key = cell << context_bits | contexts[np.uint64(row + 1)]
+            bucket = np.uint64(key >> key_bits)
+            if len(keys):
+                keys[np.uint64(cursors[bucket])] = key & mask
+            cursors[bucket] += 1
+        episode += 1
+
+
+@lean_kernel
+def unpack_runs(
+    keys: Array,
+    bucket: int,
+    bits: tuple[int, int, int],
+    entry: int,
+    ends: Ints,
+    targets: Ints,
+    actions: Ints,
+    counts: Ints,
+) -> None:
+    """Write each run of equal keys as one entry, and where each of the bucket's contexts ends."""
+    action_bits, context_bits, key_bits = bits
+    previous, count = -1, 0
+    entry -= 1
+    for position in range(len(keys)):
+        key = bucket << key_bits | np.int64(keys[position])
+        fresh = np.int64(key != previous)
+        entry += fresh
+        count = count * (1 - fresh) + 1
+        slot = np.uint64(entry)
+        targets[slot] = key & ((1 << context_bits) - 1)
+        actions[slot] = (key >> context_bits) & ((1 << action_bits) - 1)
+        counts[slot] = count
+        ends[np.uint64(np.int64(keys[position]) >> (context_bits + action_bits))] = entry + 1
+        previous = key
+
+
+@lean_kernel
+def deal_reversed(
+    forward: Edges, sources: tuple[int, int], shift: int, cursors: Ints, rests: Ints, dealt: Edges
+) -> None:
+    """Deal the entries of `sources` into buckets of 2**shift targets, whose low bits go to `rests`.
+
+    With `rests` empty, only advance `cursors`, which counts the buckets.
+    """
+    indptr, targets, actions, counts = forward
+    _, dealt_sources, dealt_actions, dealt_counts = dealt
+    if not len(rests):
+        for entry in range(indptr[sources[0]], indptr[sources[1]]):
+            cursors[np.uint64(targets[np.uint64(entry)] >> shift)] += 1
+        return
+    for source in range(sources[0], sources[1]):
+        for entry in range(np.uint64(indptr[source]), np.uint64(indptr[source + 1])):
+            bucket = np.uint64(targets[entry] >> shift)
+            slot = np.uint64(cursors[bucket])
+            cursors[bucket] += 1
+            rests[slot] = targets[entry] & ((1 << shift) - 1)
+            dealt_sources[slot] = source
+            dealt_actions[slot] = actions[entry]
+            dealt_counts[slot] = counts[entry]
+
+
+@lean_kernel
+def order_bucket(rests: Ints, start: int, dealt: tuple[Ints, Ints, Ints], ordered: Edges) -> None:
+    """Order one bucket by target, stably, from `start`. `ordered[0]` gets each target's end."""
+    ends, sources, actions, counts = ordered
+    for position in range(len(rests)):
+        ends[np.uint64(rests[position])] += 1
+    for target in range(len(ends)):
+        size = ends[target]
+        ends[target] = start
+        start += size
+    for position in range(len(rests)):
+        rest = np.uint64(rests[position])
+        slot = np.uint64(ends[rest])
+        ends[rest] += 1
+        sources[slot] = dealt[0][position]
+        actions[slot] = dealt[1][position]
+        counts[slot] = dealt[2][position]

@@ -1,0 +1,327 @@
+"""How often each transition occurred: all that the decoder needs to know of a log."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from numpy.typing import ArrayLike
+
+from bmdp_fast._kernels.counting import Edges
+from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast._support.arguments import (
+    check_floats,
+    check_number,
+    check_range,
+    check_shape,
+    first_offender,
+)
+from bmdp_fast._support.frozen import Frozen
+from bmdp_fast._support.seeds import Seed, as_generator
+from bmdp_fast.data import ids as vocabulary
+from bmdp_fast.data.edges import check_size, count_edges, count_type
+from bmdp_fast.data.episodes import Episodes
+
+
+class TransitionCounts(Frozen):
+    """Sparse counts of (context, action, next context), and of first contexts.
+
+    Build one with `from_episodes`, `from_transitions`, `from_matrices` or `bmdp_fast.read_counts`.
+    ``a + b`` merges two by id, and ``a == b`` compares them.
+
+    Attributes
+    ----------
+    starts : (n_contexts,) array
+        Episodes that began in each context; zeros where the source had no episodes.
+    context_ids, action_ids, terminal_contexts : arrays
+        As in `Episodes`.
+
+    Examples
+    --------
+    >>> counts = TransitionCounts.from_episodes(Episodes.from_arrays([["a", "b", "a", "b"]]))
+    >>> (counts + counts).matrices[0].toarray()
+    array([[0, 4],
+           [2, 0]])
+    """
+
+    starts: Ints
+    context_ids: Array
+    action_ids: Array
+    terminal_contexts: Array
+    _indptr: Ints
+    _targets: Ints
+    _actions: Ints
+    _counts: Ints
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("Build TransitionCounts with one of its from_ methods, or read_counts.")
+
+    @classmethod
+    def _from_edges(
+        cls, edges: Edges, starts: Ints, context_ids: Array, action_ids: Array, terminal: Array
+    ) -> Self:
+        self = object.__new__(cls)
+        self._set(**dict(zip(("_indptr", "_targets", "_actions", "_counts"), edges, strict=True)))
+        self._set(
+            starts=starts,
+            context_ids=context_ids,
+            action_ids=action_ids,
+            terminal_contexts=terminal,
+        )
+        return self
+
+    @classmethod
+    def _from_stacked(
+        cls, stacked: Any, starts: Ints, context_ids: Array, action_ids: Array, terminal: Any
+    ) -> Self:
+        """Build from a CSR matrix, which is consumed, whose column is action * n + next context."""
+        stacked.sum_duplicates()
+        stacked.eliminate_zeros()
+        actions, targets = np.divmod(stacked.indices, len(context_ids) or 1)
+        edges = (
+            stacked.indptr.astype(np.int64),
+            targets.astype(np.int32),
+            actions.astype(np.uint16),
+            stacked.data.astype(count_type(stacked.data.max(initial=0))),
+        )
+        codes = vocabulary.terminal_codes(context_ids, terminal)
+        for code in codes:
+            if (targets[edges[0][code] : edges[0][code + 1]] != code).any():
+                raise ValueError(
+                    f"Transitions leave the terminal context {context_ids[code]}. Remove them, or "
+                    "leave that context out of terminal_contexts."
+                )
+        return cls._from_edges(edges, starts, context_ids, action_ids, context_ids[codes])
+
+    @classmethod
+    def _from_codes(
+        cls,
+        *,
+        sources: Ints,
+        actions: Ints,
+        targets: Ints,
+        counts: ArrayLike,
+        context_ids: Array,
+        action_ids: Array,
+        starts: ArrayLike | None = None,
+        terminal_contexts: Any = None,
+    ) -> Self:
+        """Check and sum rows of codes, as `_entries` returns them."""
+        context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
+        action_ids = vocabulary.check_vocabulary("action_ids", action_ids)
+        n_contexts, n_actions = len(context_ids), len(action_ids)
+        check_size(n_contexts, n_actions)
+        tallies = _whole("counts", counts)
+        for name, array in (("actions", actions), ("next_contexts", targets), ("counts", tallies)):
+            check_shape(name, array, (sources.size,), meaning="as long as contexts")
+        check_range("contexts", sources, n_contexts)
+        check_range("actions", actions, n_actions)
+        check_range("next_contexts", targets, n_contexts)
+        firsts = np.zeros(n_contexts, np.int64) if starts is None else _whole("starts", starts)
+        check_shape("starts", firsts, (n_contexts,), meaning="one a context")
+        columns = actions.astype(np.int64) * n_contexts + targets
+        shape = n_contexts, n_actions * n_contexts
+        stacked = sp.csr_array((tallies, (sources, columns)), shape=shape)
+        return cls._from_stacked(stacked, firsts, context_ids, action_ids, terminal_contexts)
+
+    @classmethod
+    def from_episodes(cls, episodes: Episodes, *, n_jobs: int | None = 1) -> Self:
+        """Count the transitions of a log, on `n_jobs` threads."""
+        if not isinstance(episodes, Episodes):
+            raise TypeError(
+                f"episodes must be Episodes, got {type(episodes).__name__}. "
+                "See Episodes.from_arrays and Episodes.from_frame."
+            )
+        return cls._from_edges(
+            count_edges(episodes, n_jobs),
+            np.bincount(episodes.contexts[episodes.offsets[:-1]], minlength=episodes.n_contexts),
+            episodes.context_ids,
+            episodes.action_ids,
+            episodes.terminal_contexts,
+        )
+
+    @classmethod
+    def from_transitions(
+        cls,
+        contexts: ArrayLike,
+        actions: ArrayLike | None,
+        next_contexts: ArrayLike,
+        counts: ArrayLike | None = None,
+        *,
+        terminal_contexts: Any = None,
+    ) -> Self:
+        """Sum transitions given as columns of ids. Each occurred `counts` times, or once."""
+        source_ids, sources = vocabulary.encode("contexts", contexts)
+        target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
+        context_ids = vocabulary.union("context", source_ids, target_ids)
+        action_ids, codes = vocabulary.encode(
+            "actions", np.zeros(sources.shape, np.int64) if actions is None else actions
+        )
+        return cls._from_codes(
+            sources=vocabulary.lookup(context_ids, "contexts", source_ids)[sources],
+            actions=codes,
+            targets=vocabulary.lookup(context_ids, "next_contexts", target_ids)[targets],
+            counts=np.ones(sources.shape, np.int64) if counts is None else counts,
+            context_ids=context_ids,
+            action_ids=action_ids if len(action_ids) else np.zeros(1, np.int64),
+            terminal_contexts=terminal_contexts,
+        )
+
+    @classmethod
+    def from_matrices(
+        cls,
+        matrices: Any,
+        *,
+        starts: ArrayLike | None = None,
+        context_ids: ArrayLike | None = None,
+        action_ids: ArrayLike | None = None,
+        terminal_contexts: Any = None,
+    ) -> Self:
+        """Take one square matrix of counts, sparse or dense, or a sequence with one an action.
+
+        `context_ids` and `action_ids` must be sorted; they default to ``0, 1, ...``.
+        """
+        single = sp.issparse(matrices) or (len(matrices) and np.ndim(matrices[0]) == 1)
+        parts = [sp.coo_array(matrix) for matrix in ([matrices] if single else matrices)]
+        shapes = sorted({part.shape for part in parts})
+        if len(shapes) != 1 or shapes[0] != (shapes[0][0],) * 2:
+            raise ValueError(f"matrices must be square and of one shape, got shapes {shapes}.")
+        return cls._from_codes(
+            sources=np.concatenate([part.row for part in parts]),
+            actions=np.repeat(np.arange(len(parts)), [part.nnz for part in parts]),
+            targets=np.concatenate([part.col for part in parts]),
+            counts=np.concatenate([part.data for part in parts]),
+            context_ids=vocabulary.check_vocabulary("context_ids", context_ids, shapes[0][0]),
+            action_ids=vocabulary.check_vocabulary("action_ids", action_ids, len(parts)),
+            starts=starts,
+            terminal_contexts=terminal_contexts,
+        )
+
+    @property
+    def n_contexts(self) -> int:
+        """Number of context ids."""
+        return len(self.context_ids)
+
+    @property
+    def n_actions(self) -> int:
+        """Number of action ids."""
+        return len(self.action_ids)
+
+    @property
+    def n_transitions(self) -> int:
+        """Number of transitions, repeats included."""
+        return int(self._counts.sum(dtype=np.int64))
+
+    @property
+    def matrices(self) -> list[sp.csr_array]:
+        """A new CSR matrix for each action: ``matrices[a][x, y]`` counts steps from x to y."""
+        sources, actions, targets, counts = self._entries()
+        n = self.n_contexts
+        rows = actions.astype(np.int64) * n + sources
+        shape = self.n_actions * n, n
+        stacked = sp.csr_array((counts.astype(np.int64), (rows, targets)), shape=shape)
+        return [stacked[action * n : (action + 1) * n] for action in range(self.n_actions)]
+
+    @property
+    def _edges(self) -> Edges:
+        return self._indptr, self._targets, self._actions, self._counts
+
+    def _entries(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """Return the codes (context, action, next context) and count of each distinct transition."""
+        sources = np.repeat(np.arange(self.n_contexts, dtype=np.int32), np.diff(self._indptr))
+        return sources, self._actions.astype(np.int32), self._targets, self._counts
+
+    def _stacked(self, context_ids: Array, action_ids: Array) -> tuple[sp.csr_array, Ints]:
+        """Return a matrix for `_from_stacked`, and the starts, in vocabularies that hold ours."""
+        n = len(context_ids)
+        contexts = vocabulary.lookup(context_ids, "context_ids", self.context_ids)
+        actions = vocabulary.lookup(action_ids, "action_ids", self.action_ids).astype(np.int64)
+        sizes, starts = np.zeros(n + 1, np.int64), np.zeros(n, np.int64)
+        sizes[contexts + 1], starts[contexts] = np.diff(self._indptr), self.starts
+        columns = (actions * n)[self._actions] + contexts[self._targets]
+        parts = self._counts.astype(np.int64), columns, np.cumsum(sizes)
+        return sp.csr_array(parts, shape=(n, len(action_ids) * n)), starts
+
+    def split(self, test_size: float = 0.2, *, random_state: Seed = None) -> tuple[Self, Self]:
+        """Return training and test counts; each transition is a test one with chance `test_size`."""
+        test_size = check_number("test_size", test_size, 0, 1, ends="()")
+        rng = as_generator(random_state)
+        ids = self.context_ids, self.action_ids
+        train, starts = self._stacked(*ids)
+        test = train.copy()
+        test.data, test_starts = (
+            rng.binomial(train.data, test_size),
+            rng.binomial(starts, test_size),
+        )
+        train.data -= test.data
+        return (
+            self._from_stacked(train, starts - test_starts, *ids, self.terminal_contexts),
+            self._from_stacked(test, test_starts, *ids, self.terminal_contexts),
+        )
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each distinct transition: context, action, next_context and count."""
+        sources, actions, targets, counts = self._entries()
+        return pd.DataFrame(
+            {
+                "context": self.context_ids[sources],
+                "action": self.action_ids[actions],
+                "next_context": self.context_ids[targets],
+                "count": counts.astype(np.int64),
+            }
+        )
+
+    def __add__(self, other: "TransitionCounts") -> Self:
+        if not isinstance(other, TransitionCounts):
+            return NotImplemented
+        ids = (
+            vocabulary.union("context", self.context_ids, other.context_ids),
+            vocabulary.union("action", self.action_ids, other.action_ids),
+        )
+        check_size(*map(len, ids))
+        if self.n_transitions + other.n_transitions >= 2**62:
+            raise ValueError("Cannot merge counts whose total reaches 2^62.")
+        (ours, our_starts), (theirs, their_starts) = self._stacked(*ids), other._stacked(*ids)
+        terminal = [*self.terminal_contexts, *other.terminal_contexts]
+        return self._from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TransitionCounts):
+            return NotImplemented
+        return all(np.array_equal(value, vars(other)[name]) for name, value in vars(self).items())
+
+    def __repr__(self) -> str:
+        return (
+            f"TransitionCounts({self.n_transitions} transitions, {self.n_contexts} contexts, "
+            f"{self.n_actions} actions)"
+        )
+
+
+def _whole(name: str, values: ArrayLike) -> Ints:
+    numbers = check_floats(name, values)
+    if (bad := (numbers < 0) | (numbers != np.floor(numbers))).any():
+        raise ValueError(
+            f"{name} must be whole numbers, zero or more, but {first_offender(name, numbers, bad)}."
+        )
+    if numbers.sum() >= 2**62:
+        raise ValueError(f"{name} must total less than 2^62, got {numbers.sum():g}.")
+    given = np.asarray(values)
+    return (given if given.dtype.kind in "iu" else numbers).astype(np.int64)
+
+
+def as_counts(data: Any, *, n_jobs: int | None = 1) -> TransitionCounts:
+    """Return the counts of episodes, of a frame of steps or of a sparse matrix."""
+    if isinstance(data, TransitionCounts):
+        return data
+    if isinstance(data, pd.DataFrame):
+        from bmdp_fast.data.frames import frame_counts
+
+        return frame_counts(data)
+    if sp.issparse(data):
+        return TransitionCounts.from_matrices(data)
+    if not isinstance(data, Episodes):
+        raise TypeError(
+            f"X must be Episodes, TransitionCounts or a DataFrame, got {type(data).__name__}. "
+            "Use Episodes.from_arrays for sequences and read_episodes for a file."
+        )
+    return TransitionCounts.from_episodes(data, n_jobs=n_jobs)

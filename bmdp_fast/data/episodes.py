@@ -1,0 +1,366 @@
+"""A log of episodes, held as flat arrays of codes."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from bmdp_fast._kernels.hashing import hash_episodes
+from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._support.arguments import (
+    check_codes,
+    check_floats,
+    check_integer,
+    check_number,
+    check_range,
+    check_shape,
+)
+from bmdp_fast._support.frozen import Frozen, read_only
+from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
+from bmdp_fast.data import ids as vocabulary
+
+
+class Episodes(Frozen):
+    """Episodes of contexts, with optional actions and rewards between them.
+
+    Build one with `from_arrays`, `from_frame` or `bmdp_fast.read_episodes`. Indexing with an
+    integer, a slice, a mask or an array of positions gives those episodes, with all the ids kept.
+    ``a + b`` joins two logs by id.
+
+    Attributes
+    ----------
+    contexts : (n_transitions + len(self),) array
+        Context codes. Episode i is ``contexts[offsets[i]:offsets[i + 1]]``.
+    offsets : (len(self) + 1,) array
+    actions, rewards : (n_transitions,) arrays or None
+        Action codes and rewards, one a transition. A NaN reward was not revealed.
+    context_ids, action_ids : arrays
+        The sorted ids that the codes index. A log without actions has the single action 0.
+    terminal_contexts : array
+        Ids of the contexts declared terminal.
+    episode_ids : (len(self),) array
+
+    Examples
+    --------
+    >>> episodes = Episodes.from_arrays([["a", "b", "a"], ["b", "c"]], [[0, 1], [1]])
+    >>> episodes
+    Episodes(2 episodes, 3 transitions, 3 contexts, 2 actions)
+    >>> episodes[1].to_frame()
+       episode  step context  action
+    0        1     0       b       1
+    1        1     1       c    <NA>
+    """
+
+    contexts: Ints
+    offsets: Ints
+    actions: Ints | None
+    rewards: Floats | None
+    context_ids: Array
+    action_ids: Array
+    terminal_contexts: Array
+    episode_ids: Array
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("Build Episodes with Episodes.from_arrays, from_frame or read_episodes.")
+
+    @classmethod
+    def _from_codes(
+        cls,
+        *,
+        contexts: Ints,
+        offsets: Ints,
+        context_ids: Array,
+        actions: Ints | None = None,
+        action_ids: Array | None = None,
+        rewards: Floats | None = None,
+        terminal_contexts: Any = None,
+        episode_ids: Array | None = None,
+    ) -> Self:
+        """Check flat codes and take them over: the caller must not write to them again."""
+        context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
+        action_ids = vocabulary.check_vocabulary(
+            "action_ids", action_ids, 1 if action_ids is None or actions is None else None
+        )
+        offsets = np.ascontiguousarray(offsets, dtype=np.int64)
+        if offsets.ndim != 1 or not len(offsets) or offsets[0] or offsets[-1] != contexts.size:
+            raise ValueError("offsets must run from 0 to the number of contexts.")
+        if (empty := offsets[1:] <= offsets[:-1]).any():
+            raise ValueError(f"Episode {np.argmax(empty)} has no context. Leave it out.")
+        n_episodes = len(offsets) - 1
+        steps = (contexts.size - n_episodes,)
+        check_range("contexts", contexts, len(context_ids))
+        if actions is not None:
+            check_shape("actions", actions, steps, meaning="one a transition")
+            check_range("actions", actions, len(action_ids))
+            actions = np.ascontiguousarray(actions, dtype=np.int32)
+        if rewards is not None:
+            rewards = check_floats("rewards", rewards, allow_nan=True)
+            check_shape("rewards", rewards, steps, meaning="one a transition")
+        episode_ids = np.arange(n_episodes) if episode_ids is None else episode_ids
+        check_shape("episode_ids", episode_ids, (n_episodes,), meaning="one an episode")
+        self = object.__new__(cls)
+        self._set(
+            contexts=np.ascontiguousarray(contexts, dtype=np.int32).ravel(),
+            offsets=offsets,
+            actions=actions,
+            rewards=rewards,
+            context_ids=context_ids,
+            action_ids=action_ids if len(action_ids) else np.zeros(1, np.int64),
+            terminal_contexts=context_ids[
+                vocabulary.terminal_codes(context_ids, terminal_contexts)
+            ],
+            episode_ids=episode_ids,
+        )
+        self._check_terminals()
+        return self
+
+    def _replace(self, **changes: Any) -> Self:
+        return self._from_codes(**(vars(self) | changes))
+
+    def _check_terminals(self) -> None:
+        if not len(self.terminal_contexts):
+            return
+        terminal = np.zeros(self.n_contexts, dtype=bool)
+        terminal[vocabulary.terminal_codes(self.context_ids, self.terminal_contexts)] = True
+        leaves = terminal[self.contexts[:-1]] & (self.contexts[:-1] != self.contexts[1:])
+        leaves[self.offsets[1:-1] - 1] = False
+        if leaves.any():
+            row = np.argmax(leaves)
+            episode = np.searchsorted(self.offsets, row, side="right") - 1
+            raise ValueError(
+                f"Episode {self.episode_ids[episode]} goes on after the terminal context "
+                f"{self.context_ids[self.contexts[row]]}. End the episode there, or leave that "
+                "context out of terminal_contexts."
+            )
+
+    @classmethod
+    def from_arrays(
+        cls,
+        contexts: Any,
+        actions: Any = None,
+        rewards: Any = None,
+        *,
+        n_contexts: int | None = None,
+        n_actions: int | None = None,
+        terminal_contexts: Any = None,
+    ) -> Self:
+        """Build episodes from 2-D arrays or lists of ragged sequences, an episode a row.
+
+        Parameters
+        ----------
+        contexts : 2-D array or list of sequences
+            Integer or text ids. One flat sequence is one episode.
+        actions, rewards : 2-D arrays or lists of sequences, optional
+            One fewer than the contexts in each episode.
+        n_contexts, n_actions : int, optional
+            Declare the ids to be ``0 .. n - 1``, whether or not all of them occur.
+        terminal_contexts : collection of ids, optional
+            Contexts that end an episode for good.
+        """
+        contexts, lengths = _flatten("contexts", contexts)
+        context_ids, contexts = _encode("contexts", contexts, n_contexts)
+        action_ids = None
+        if actions is not None:
+            action_ids, actions = _encode("actions", _steps("actions", actions, lengths), n_actions)
+            actions = actions.ravel()
+        elif n_actions not in (None, 1):
+            raise ValueError(f"n_actions is {n_actions}, but no actions were given.")
+        if rewards is not None:
+            rewards = check_floats("rewards", _steps("rewards", rewards, lengths), allow_nan=True)
+            rewards = rewards.flatten()
+        return cls._from_codes(
+            contexts=contexts,
+            offsets=np.concatenate([[0], np.cumsum(lengths)]),
+            context_ids=context_ids,
+            actions=actions,
+            action_ids=action_ids,
+            rewards=rewards,
+            terminal_contexts=terminal_contexts,
+        )
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, **options: Any) -> "Episodes":
+        """Build episodes from a table with a row a context; see `data.frames.frame_episodes`."""
+        from bmdp_fast.data.frames import frame_episodes
+
+        return frame_episodes(frame, **options)
+
+    @property
+    def n_contexts(self) -> int:
+        """Number of context ids."""
+        return len(self.context_ids)
+
+    @property
+    def n_actions(self) -> int:
+        """Number of action ids."""
+        return len(self.action_ids)
+
+    @property
+    def n_transitions(self) -> int:
+        """Number of steps from one context to the next."""
+        return len(self.contexts) - len(self)
+
+    @property
+    def lengths(self) -> Ints:
+        """Number of contexts in each episode."""
+        return np.diff(self.offsets)
+
+    @property
+    def _kernel_actions(self) -> Ints:
+        return read_only(np.empty(0, np.int32)) if self.actions is None else self.actions
+
+    def transitions(self) -> tuple[Ints, Ints, Ints]:
+        """Return the codes of each transition's context, action and next context."""
+        return (
+            np.delete(self.contexts, self.offsets[1:] - 1),
+            np.zeros(self.n_transitions, np.int32) if self.actions is None else self.actions,
+            np.delete(self.contexts, self.offsets[:-1]),
+        )
+
+    def with_rewards(self, rewards: ArrayLike) -> Self:
+        """Return these episodes with new rewards, one for each of `transitions`."""
+        return self._replace(rewards=check_floats("rewards", rewards, allow_nan=True).copy())
+
+    def split(self, test_size: float = 0.2, *, random_state: Seed = None) -> tuple[Self, Self]:
+        """Return training and test episodes, the latter a share of about `test_size`.
+
+        A hash of its contexts and actions decides each episode's side, so their order does not
+        matter and identical episodes stay together.
+        """
+        test_size = check_number("test_size", test_size, 0, 1, ends="()")
+        seed, hashes = np.uint64(draw_seed(as_generator(random_state))), np.empty(len(self))
+        hash_episodes(self.offsets, self.contexts, self._kernel_actions, seed, hashes)
+        return self[hashes >= test_size], self[hashes < test_size]
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row a context. An episode's last row has no action or reward."""
+        lengths = self.lengths
+        columns = {
+            "episode": np.repeat(self.episode_ids, lengths),
+            "step": np.arange(len(self.contexts)) - np.repeat(self.offsets[:-1], lengths),
+            "context": self.context_ids[self.contexts],
+        }
+        ends = np.cumsum(lengths - 1)
+        if self.actions is not None:
+            names = pd.array(self.action_ids)
+            columns["action"] = names.take(np.insert(self.actions, ends, -1), allow_fill=True)
+        if self.rewards is not None:
+            columns["reward"] = np.insert(self.rewards, ends, np.nan)
+        return pd.DataFrame(columns)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[episode] for episode in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Self:
+        if isinstance(key, int | np.integer | slice):
+            chosen = np.atleast_1d(np.array(range(len(self))[key], dtype=np.int64))
+        else:
+            chosen = np.arange(len(self))[key]
+        starts = self.offsets[chosen]
+        lengths = self.offsets[chosen + 1] - starts
+        steps = _ranges(starts - chosen, lengths - 1)
+        return self._replace(
+            contexts=self.contexts[_ranges(starts, lengths)],
+            offsets=np.concatenate([[0], np.cumsum(lengths)]),
+            actions=None if self.actions is None else self.actions[steps],
+            rewards=None if self.rewards is None else self.rewards[steps],
+            episode_ids=self.episode_ids[chosen],
+        )
+
+    def __add__(self, other: "Episodes") -> Self:
+        if not isinstance(other, Episodes):
+            return NotImplemented
+        if (self.actions is None) != (other.actions is None):
+            raise ValueError("Cannot join a log that has actions with one that has none.")
+        logs = self, other
+        context_ids = vocabulary.union("context", self.context_ids, other.context_ids)
+        action_ids = vocabulary.union("action", self.action_ids, other.action_ids)
+        contexts, actions, rewards = [], [], []
+        for log in logs:
+            contexts.append(vocabulary.lookup(context_ids, "ids", log.context_ids)[log.contexts])
+            if log.actions is not None:
+                actions.append(vocabulary.lookup(action_ids, "ids", log.action_ids)[log.actions])
+            if self.rewards is not None or other.rewards is not None:
+                hidden = log.rewards is None
+                rewards.append(np.full(log.n_transitions, np.nan) if hidden else log.rewards)
+        return self._from_codes(
+            contexts=np.concatenate(contexts),
+            offsets=np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]),
+            context_ids=context_ids,
+            actions=np.concatenate(actions) if actions else None,
+            action_ids=action_ids,
+            rewards=np.concatenate(rewards) if rewards else None,
+            terminal_contexts=[*self.terminal_contexts, *other.terminal_contexts],
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Episodes({len(self)} episodes, {self.n_transitions} transitions, "
+            f"{self.n_contexts} contexts, {self.n_actions} actions)"
+        )
+
+
+def _ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Return ``arange(start, start + length)`` for each pair, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
+
+
+def _flatten(name: str, values: Any) -> tuple[Array, Ints]:
+    """Return the entries, episode after episode in C order, and each episode's length."""
+    if isinstance(values, pd.DataFrame | pd.Series):
+        values = values.to_numpy()
+    if isinstance(values, str | bytes | dict) or not np.iterable(values):
+        raise TypeError(f"{name} must be a 2-D array or a list of sequences, got {values!r:.60}.")
+    if not isinstance(values, np.ndarray) or (values.dtype == object and values.ndim == 1):
+        rows = list(values)
+        nested = [np.iterable(row) and not isinstance(row, str) for row in rows]
+        if any(nested) and not all(nested):
+            raise TypeError(f"{name} mixes sequences and single values at {nested.index(False)}.")
+        parts = [
+            row if isinstance(row, np.ndarray) else np.fromiter(row, dtype=object)
+            for row in (rows if all(nested) else [rows])
+        ]
+        if any(part.ndim != 1 for part in parts):
+            raise ValueError(f"{name} must hold one value a step. Discretise vectors first.")
+        filled = [part for part in parts if len(part)] or [np.empty(0, np.int64)]
+        # Joining numbers with text, or signed with unsigned integers, would silently convert them.
+        mixed = len({part.dtype.kind for part in filled}) > 1
+        flat = np.concatenate(filled, dtype=object if mixed else None)
+        return flat, np.array([len(part) for part in parts], dtype=np.int64)
+    if values.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} must have shape (episodes, steps), got {values.shape}. "
+            "Discretise vectors first."
+        )
+    values = np.atleast_2d(values)
+    return values, np.full(len(values), values.shape[1])
+
+
+def _steps(name: str, values: Any, context_lengths: Ints) -> Array:
+    """Flatten actions or rewards, checking that they fit between the contexts."""
+    flat, lengths = _flatten(name, values)
+    if len(lengths) != len(context_lengths):
+        raise ValueError(
+            f"{name} has {len(lengths)} episodes, but contexts has {len(context_lengths)}."
+        )
+    if (wrong := lengths != context_lengths - 1).any():
+        episode = np.argmax(wrong)
+        raise ValueError(
+            f"Episode {episode} has {context_lengths[episode]} contexts and {lengths[episode]} "
+            f"{name}; it needs one fewer {name} than contexts."
+        )
+    return flat
+
+
+def _encode(name: str, values: Array, size: int | None) -> tuple[Array, Ints]:
+    if size is None:
+        return vocabulary.encode(name, values)
+    size = check_integer(f"n_{name}", size, at_most=vocabulary.MAX_CODES)
+    if values.dtype == object:
+        values = vocabulary.as_ids(name, values)
+    return np.arange(size), check_codes(name, values, size)
