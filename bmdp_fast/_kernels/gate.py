@@ -1,0 +1,42 @@
+"""Blending a completed reward with a cell's own observations, and recording new ones."""
+
+import math
+
+from bmdp_fast._kernels.jit import kernel
+from bmdp_fast._kernels.types import Floats
+
+
+@kernel
+def blend_cells(
+    completed: Floats,
+    variances: Floats,
+    counts: Floats,
+    means: Floats,
+    noise: float,
+    misfits: Floats,
+    shares: Floats,
+    estimates: Floats,
+    spreads: Floats,
+) -> None:
+    """Set the posterior mean and deviation of each cell's true mean.
+
+    Its prior is a mixture: with probability ``shares[k]``, normal about `completed` with variance
+    ``variances + misfits[k]``. Its own mean has variance ``noise / counts``.
+    """
+    for cell in range(len(estimates)):
+        count = counts[cell]
+        gap = means[cell] - completed[cell] if count else 0.0
+        # Likelihoods are relative to the widest part's, so that a far gap cannot underflow them.
+        widest = count / (count * (variances[cell] + misfits[-1]) + noise)
+        total, first, second = 0.0, 0.0, 0.0
+        for k in range(len(misfits)):
+            prior = variances[cell] + misfits[k]
+            own = noise / (count * prior + noise)
+            precision = count / (count * prior + noise)
+            weight = shares[k] * math.sqrt(own) * math.exp(0.5 * gap * gap * (widest - precision))
+            total += weight
+            first += weight * own
+            second += weight * (own * prior + (own * gap) ** 2)
+        pull = first / total * gap
+        estimates[cell] = completed[cell] + gap - pull
+        spreads[cell] = math.sqrt(max(second / total - pull * pull, 0.0))

@@ -1,0 +1,246 @@
+"""Huber alternating least squares, in a variational form that learns its own regularisation.
+
+Rows share one Gaussian prior and columns another, both re-estimated after each sweep, as is the
+noise. Learning their full means and covariances makes the fit blind to how scale and rotation are
+split between the sides, which removes the slowest modes of plain ALS; over-relaxation shortens
+the rest. A factor that the data do not support shrinks to nothing, and is dropped.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from bmdp_fast._kernels.als import pack_moments, solve_columns, sweep_rows
+from bmdp_fast._kernels.types import Bools, Floats
+from bmdp_fast._support.threads import thread_map
+from bmdp_fast.completion.admm import row_starts
+from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.factors import HUBER, RewardModel, Side, count_precisions
+from bmdp_fast.completion.features import FeatureRegression
+
+CAPPED_VARIANCE = 0.7102  # E[min(z^2, HUBER^2)] for a standard normal z.
+LEAST_NOISE = 1e-8  # A variance, for rewards of scale one. It keeps the solves well conditioned.
+LEAST_MISFIT = 0.002
+LEAST_SIGNAL = 0.01
+CELLS_A_CHUNK = 40_000
+MAX_CHUNKS = 16
+
+
+class Prior(NamedTuple):
+    """The distribution of (factors, offset) on one side, and the spread of their estimates."""
+
+    mean: Floats
+    covariance: Floats
+    explained: Floats
+
+    def natural(self) -> Floats:
+        """Return the precision, above a last row of precision times mean."""
+        precision = np.linalg.inv(self.covariance)
+        precision = (precision + precision.T) / 2
+        return np.vstack([precision, precision @ self.mean])
+
+
+class Sweeper:
+    """The state of one fit, on rewards that have been centred and scaled."""
+
+    def __init__(
+        self,
+        cells: Cells,
+        weights: Floats,
+        start: RewardModel,
+        designs: tuple[Any, Any] | None,
+        n_jobs: int | None,
+    ) -> None:
+        self.cells, self.base_weights, self.start, self.n_jobs = cells, weights, start, n_jobs
+        self.sides = [Side(*map(np.copy, side)) for side in (start.rows, start.columns)]
+        self.shape = (len(start.rows.means), len(start.columns.means))
+        self.offsets = row_starts(cells.rows, self.shape[0])
+        self.starts = self.offsets.astype(np.int64)
+        self.seen = [np.diff(self.starts) > 0, np.zeros(self.shape[1], dtype=bool)]
+        self.seen[1][cells.columns] = True
+        self.noise, self.misfit_share = start.noise, start.misfit_share
+        self.targets = (cells.means - start.center) / start.scale
+        self.residuals = np.zeros(len(self.targets))
+        self.repeat_variance = cells.repeat_variance()
+        self._weigh()
+        self.priors = [self._estimate_prior(0), self._estimate_prior(1)]
+        self.regression = None
+        if designs is not None:
+            self.regression = FeatureRegression(designs, cells.rows, cells.columns, self.offsets)
+            self._fit_features()
+        # The chunks depend on the data alone, so that the sums do not depend on the threads.
+        worthwhile = min(
+            len(self.targets) // CELLS_A_CHUNK, len(self.targets) // self.shape[1] // 8
+        )
+        n_chunks = 2 ** int(np.log2(np.clip(worthwhile, 1, MAX_CHUNKS)))
+        cuts = np.searchsorted(self.starts, np.arange(n_chunks) * len(self.targets) / n_chunks)
+        self.chunks = list(zip(cuts.tolist(), [*cuts[1:].tolist(), self.shape[0]], strict=True))
+        self.longest_row = int(np.diff(self.starts).max())
+        self.n_iter = 0
+
+    @property
+    def rank(self) -> int:
+        """The number of factors at present."""
+        return self.sides[0].means.shape[1] - 1
+
+    @property
+    def reach(self) -> float:
+        """The residual at which Huber's loss turns linear."""
+        return HUBER * float(np.sqrt(self.noise)) if self.start.robust else np.inf
+
+    def _weigh(self) -> None:
+        precisions = count_precisions(self.cells.counts, self.misfit_share)
+        self.weights, self.sharpness = self.base_weights * precisions, np.sqrt(precisions)
+        self.total_weight = float(self.weights.sum(dtype=np.float64))
+
+    def _estimate_prior(self, side: int, covariance_sum: Floats | None = None) -> Prior:
+        (means, covariances), seen = self.sides[side], self.seen[side]
+        if covariance_sum is None:
+            covariance_sum = covariances.sum(axis=0, where=seen[:, None, None], dtype=np.float64)
+        count = np.count_nonzero(seen)
+        mean = seen @ means / count
+        explained = _scatter(means, seen, mean) / count
+        covariance = explained + covariance_sum / count
+        covariance[-1, -1] += self.noise / count  # Else a variance of zero could never recover.
+        covariance.flat[:: len(mean) + 1] *= 1 + 1e-9
+        return Prior(mean, covariance, explained)
+
+    def current_residuals(self) -> Floats:
+        """Return the residuals of the model as it stands."""
+        model = self.start._replace(
+            center=0.0, scale=1.0, rows=self.sides[0], columns=self.sides[1], features=None
+        )
+        fitted = model.predict(self.cells.rows, self.cells.columns)
+        return np.subtract(self.targets, fitted, out=fitted)
+
+    def huber_weights(self, residuals: Floats) -> Floats:
+        """Return the weights that turn the squared loss into Huber's."""
+        excess = np.abs(residuals)
+        excess *= self.sharpness
+        excess /= self.reach
+        return np.divide(self.weights, np.maximum(excess, 1, out=excess), out=excess)
+
+    def matrix(self, entries: Floats) -> Any:
+        """View one number a cell as a sparse matrix."""
+        return sp.csr_array((entries, self.cells.columns, self.offsets), shape=self.shape)
+
+    def _fit_features(self) -> None:
+        if self.regression is not None:
+            residuals = self.current_residuals()
+            self.targets += self.regression.values
+            self.regression.update(residuals, self.huber_weights(residuals) / self.noise)
+            self.targets -= self.regression.values
+
+    def sweep(self, relax: float) -> float:
+        """Update everything once. Return how far the last sweep moved the fit, over the noise."""
+        (rows, columns), size = self.sides, self.rank + 1
+        moments = np.empty((self.shape[1], size * (size + 3) // 2))
+        pack_moments(*columns, moments)
+        priors = [prior.natural() for prior in self.priors]
+        data = (self.starts, self.cells.columns, self.targets, self.weights, self.sharpness)
+        model = (moments, priors[0], self.noise, self.reach, relax, *rows, self.residuals)
+
+        def sweep_chunk(chunk: tuple[int, int]) -> tuple[Any, ...]:
+            sums = np.zeros_like(moments), np.zeros((size, size))
+            shapes = (size + 2, size), moments.shape[1], self.longest_row
+            return *sweep_rows(*chunk, *data, *model, *sums, *map(np.empty, shapes)), *sums  # type: ignore[call-arg]
+
+        parts = thread_map(sweep_chunk, self.chunks, self.n_jobs)
+        squares, change, column_sums, covariance_sum = map(sum, zip(*parts, strict=True))
+        work = np.empty((size + 2, size))
+        solve_columns(column_sums, priors[1], self.noise, relax, *columns, work)
+        self.priors = [self._estimate_prior(0, covariance_sum), self._estimate_prior(1)]
+        # Each parameter that the data determine takes one cell's worth of noise from the residuals.
+        freedom = sum(
+            np.count_nonzero(seen) * (size - np.vdot(old[:-1], new.covariance - new.explained))
+            for seen, old, new in zip(self.seen, priors, self.priors, strict=True)
+        )
+        self._fit_features()
+        freedom += 0 if self.regression is None else self.regression.freedom
+        moved = float(np.sqrt(change / len(self.targets) / self.noise))
+        self._estimate_noise(squares, float(np.clip(freedom / len(self.targets), 0, 0.95)))
+        self.n_iter += 1
+        return moved
+
+    def _estimate_noise(self, squares: float, fitted_share: float) -> None:
+        squares /= len(self.targets)
+        if self.start.robust:
+            # Fitting shrinks the residuals, so that fewer of them reach the cap.
+            squares /= 1 - (1 - CAPPED_VARIANCE) * (1 - fitted_share) ** 1.5
+        self.noise = max(squares + fitted_share * self.noise, LEAST_NOISE)
+        if self.repeat_variance is not None:
+            share = 1 - self.repeat_variance / self.start.scale**2 / self.noise
+            self.misfit_share = float(np.sqrt(self.misfit_share * max(share, LEAST_MISFIT)))
+            self._weigh()
+
+    def prune(self, at_most: int) -> None:
+        """Drop the factors that have faded, and the weakest of those beyond `at_most`."""
+        if not self.rank:
+            return
+        (_, row_spread, row_signal), (_, column_spread, column_signal) = self.priors
+        root = np.linalg.cholesky(row_spread[:-1, :-1])
+        strengths, axes = np.linalg.eigh(root.T @ column_spread[:-1, :-1] @ root)
+        # In these coordinates the factors are uncorrelated on both sides.
+        to_rows, to_columns = np.linalg.solve(root.T, axes), root @ axes
+        signal = ((row_signal[:-1, :-1] @ to_rows) * to_rows).sum(axis=0)
+        signal *= ((column_signal[:-1, :-1] @ to_columns) * to_columns).sum(axis=0)
+        alive = (signal > LEAST_SIGNAL * strengths) & (signal > 1e-9 * strengths[-1])
+        alive &= signal > 1e-4 * self.noise / len(self.targets)
+        kept = np.argsort(-signal * alive)[: min(at_most, np.count_nonzero(alive))]
+        if len(kept) == self.rank:
+            return
+        centres = [prior.mean[:-1] for prior in self.priors]
+        for side, rotation in enumerate((to_rows, to_columns)):
+            # Centre the factors first, moving what their means explain into the offsets.
+            change = np.zeros((len(rotation) + 1, len(kept) + 1))
+            change[:-1, :-1], change[:, -1] = rotation[:, kept], [*centres[1 - side], 1]
+            shift = np.append(centres[side], 0) @ change
+            shift[-1] /= 2
+            (means, covariances), prior = self.sides[side], self.priors[side]
+            narrow = change.astype(np.float32)
+            self.sides[side] = Side(means @ change - shift, narrow.T @ covariances @ narrow)
+            self.priors[side] = Prior(
+                prior.mean @ change - shift, *(change.T @ spread @ change for spread in prior[1:])
+            )
+
+    def widen(self, directions: Floats, variance: float) -> None:
+        """Add factors along column `directions`, expected to explain `variance` between them."""
+        old, extra = self.rank, directions.shape[1]
+        sizes = np.sqrt((directions[self.seen[1]] ** 2).mean(axis=0))
+        kept = np.append(np.arange(old), old + extra)
+        for side, spread in enumerate((variance / extra, 1.0)):
+            means = np.zeros((self.shape[side], old + extra + 1))
+            means[:, kept] = self.sides[side].means
+            covariances = np.zeros((*means.shape, means.shape[1]), dtype=np.float32)
+            if side:
+                means[:, old:-1] = directions / np.where(sizes > 0, sizes, 1)
+                covariances[:, kept[:, None], kept] = self.sides[side].covariances
+            self.sides[side] = Side(means, covariances)
+            mean, covariance = np.zeros(means.shape[1]), spread * np.eye(means.shape[1])
+            mean[kept], covariance[kept[:, None], kept] = self.priors[side][:2]
+            self.priors[side] = Prior(mean, covariance, covariance)
+
+    def model(self, *, converged: bool) -> RewardModel:
+        """Return the fit. The sweeper must not be used afterwards."""
+        for (means, covariances), seen, prior in zip(
+            self.sides, self.seen, self.priors, strict=True
+        ):
+            # A prior learned from a few rows says little about the offset of another.
+            means[~seen], covariances[~seen] = prior.mean, prior.covariance
+            covariances[~seen, -1, -1] += 1 / np.count_nonzero(seen)
+        return self.start._replace(
+            rows=self.sides[0],
+            columns=self.sides[1],
+            features=None if self.regression is None else self.regression.term(),
+            noise=float(self.noise),
+            misfit_share=self.misfit_share,
+            n_iter=self.n_iter,
+            converged=converged,
+        )
+
+
+def _scatter(means: Floats, seen: Bools, mean: Floats) -> Floats:
+    """Return the scatter matrix of the seen rows about `mean`, without copying them all."""
+    unseen = means[~seen]
+    return means.T @ means - unseen.T @ unseen - (len(means) - len(unseen)) * np.outer(mean, mean)

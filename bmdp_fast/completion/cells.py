@@ -1,0 +1,84 @@
+"""Observed rewards, reduced to one record a (context, action) cell."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
+
+WILD_REPEAT = 6.0  # Noise deviations from the median of the cell.
+
+
+class Cells(NamedTuple):
+    """Distinct cells in row order: their mean reward, count, and squares about that mean."""
+
+    rows: Ints
+    columns: Ints
+    means: Floats
+    counts: Ints
+    squares: Floats
+
+    def take(self, chosen: Array | slice) -> "Cells":
+        """Return some of the cells."""
+        return Cells(*(np.ascontiguousarray(field[chosen]) for field in self))
+
+    def repeat_variance(self) -> float | None:
+        """Return the variance among the rewards of one cell, or None if none is repeated."""
+        freedom = int(self.counts.sum()) - len(self.counts)
+        return float(self.squares.sum()) / freedom if freedom else None
+
+    def find(self, rows: Ints, columns: Ints) -> tuple[Ints, Bools]:
+        """Return a position for each cell asked for, and whether the cell is the one there."""
+        keys, wanted = cell_keys(self.rows, self.columns), cell_keys(rows, columns)
+        positions = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        return positions, keys[positions] == wanted
+
+
+class Grouping(NamedTuple):
+    """Cells, with the input row of one reward drawn from each, and the rows set aside as wild."""
+
+    cells: Cells
+    drawn: Ints
+    wild: Ints
+
+
+def cell_keys(rows: Ints, columns: Ints) -> Ints:
+    """Return integers that sort cells by row and then column."""
+    keys = rows.astype(np.int64)
+    keys <<= 32
+    keys |= columns
+    return keys
+
+
+def group_rewards(
+    rows: Ints, columns: Ints, rewards: Floats, *, robust: bool, rng: np.random.Generator
+) -> Grouping:
+    """Group rewards by cell. The result does not depend on the order they come in."""
+    keys = cell_keys(rows, columns)
+    order = np.arange(len(keys)) if (keys[1:] >= keys[:-1]).all() else np.argsort(keys)
+    keys = keys[order]
+    is_first = np.concatenate([[True], keys[1:] != keys[:-1]])
+    if is_first.all():
+        ones, zeros = np.ones(len(keys), dtype=np.int32), np.zeros(len(keys))
+        cells = Cells(rows[order], columns[order], rewards[order], ones, zeros)
+        return Grouping(cells, order, np.empty(0, dtype=np.int64))
+
+    order = order[np.lexsort((rewards[order], keys))]
+    values, starts = rewards[order], np.flatnonzero(is_first)
+    counts = np.diff(starts, append=len(keys))
+    kept = ~_wild_repeats(values, starts, counts) if robust else np.ones(len(keys), dtype=bool)
+    drawn = order[starts + rng.integers(counts)]
+    n_kept = np.add.reduceat(kept, starts, dtype=np.int32)
+    means = np.add.reduceat(values * kept, starts) / n_kept
+    squares = np.add.reduceat((kept * (values - means.repeat(counts))) ** 2, starts)
+    return Grouping(Cells(rows[drawn], columns[drawn], means, n_kept, squares), drawn, order[~kept])
+
+
+def _wild_repeats(values: Floats, starts: Ints, counts: Ints) -> Bools:
+    """Flag rewards far from the others of their cell. It takes three to outvote one."""
+    distances = np.abs(values - values[starts + counts // 2].repeat(counts))
+    judged = (counts >= 3).repeat(counts)
+    judged[starts + counts // 2] = False
+    # Where most repeats agree exactly, the others are rare payouts as likely as errors.
+    spread = np.quantile(distances[judged], 0.8) / 1.28 if judged.sum() >= 20 else 0.0
+    return judged & (distances > WILD_REPEAT * spread) & (spread > 0)

@@ -1,0 +1,143 @@
+"""The feature term phi(x)' W psi(a), fitted by ridge regression with learned penalties.
+
+A side's design is a constant beside its features, centred and rotated to be uncorrelated over the
+observed cells. A side with no features gets one indicator an id instead. The normal equations are
+then close to diagonal, and their diagonal preconditions the solve, counts the degrees of freedom
+and gives the variance of W.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, cg
+
+from bmdp_fast._kernels.admm import cell_products
+from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._support.arguments import check_floats
+from bmdp_fast.data.ids import encode, is_text, lookup, preview
+
+STEPS_A_SWEEP = 5
+
+
+class FeatureTerm(NamedTuple):
+    """The term is ``left @ right.T``, and its variance ``left_spread @ right_spread.T``."""
+
+    left: Floats
+    right: Floats
+    left_spread: Floats
+    right_spread: Floats
+
+
+def products(left: Floats, right: Floats, rows: Ints, columns: Ints) -> Floats:
+    """Return the listed cells of ``left @ right.T``."""
+    out = np.empty(len(rows))
+    cell_products(np.ascontiguousarray(left), np.ascontiguousarray(right), rows, columns, out)
+    return out
+
+
+def align_features(name: str, table: Any, observed_ids: Array) -> tuple[Array, Floats]:
+    """Return the sorted ids of a feature table, and its rows in that order."""
+    values = check_floats(name, table.toarray() if sp.issparse(table) else table)
+    if values.ndim != 2 or 0 in values.shape:
+        raise ValueError(f"{name} must have a row an id and some columns, got {values.shape}.")
+    if isinstance(table, pd.DataFrame):
+        ids, codes = encode(f"{name}.index", table.index)
+        if len(ids) < len(codes):
+            twice = preview(ids[np.bincount(codes) > 1])
+            raise ValueError(f"{name} has more than one row for {twice}. Keep one row an id.")
+        values = values[np.argsort(codes)]
+    elif is_text(observed_ids):
+        raise ValueError(f"{name} must be a DataFrame indexed by id, since the ids are text.")
+    else:
+        ids = np.arange(len(values))
+    if (missing := lookup(ids, name, observed_ids) < 0).any():
+        raise ValueError(
+            f"{name} has no row for the observed id {preview(observed_ids[missing])}. "
+            "Add the row; in a plain array, row i belongs to id i."
+        )
+    return ids, values
+
+
+def make_design(features: Floats | None, codes: Ints, size: int) -> Any:
+    """Return a side's design. Its last row, for unknown ids, has the mean features."""
+    if features is None:
+        return sp.hstack([np.ones((size, 1)), sp.eye_array(size)], format="csr")
+    shares = np.bincount(codes, minlength=len(features)) / len(codes)
+    ranges = np.ptp(features, axis=0)
+    # Dividing by the range frees the ridge from units without inflating rare indicators.
+    centred = (features - shares @ features) / np.where(ranges > 0, ranges, np.inf)
+    variances, axes = np.linalg.eigh(centred.T @ (centred * shares[:, None]))
+    useful = variances > 1e-12
+    design = np.zeros((size, 1 + useful.sum()))
+    design[:, 0] = 1
+    design[:-1, 1:] = centred @ axes[:, useful] / np.sqrt(variances[useful].sum())
+    return design
+
+
+class FeatureRegression:
+    """W, with one ridge penalty each for context effects, action effects and interactions."""
+
+    def __init__(self, designs: tuple[Any, Any], rows: Ints, columns: Ints, starts: Ints) -> None:
+        self.designs, self.rows, self.columns, self.starts = designs, rows, columns, starts
+        self.squared = (designs[0] ** 2, designs[1] ** 2)
+        shape = (designs[0].shape[1], designs[1].shape[1])
+        self.coefficients, self.variances = np.zeros(shape), np.zeros(shape)
+        self.blocks = 2 * (np.arange(shape[0]) > 0)[:, None] + (np.arange(shape[1]) > 0)
+        # Indicators times the constant would repeat the offsets.
+        self.active = np.array(
+            [True, not sp.issparse(designs[1]), not sp.issparse(designs[0]), True]
+        )
+        self.penalties = np.ones(4)
+        self.values: Floats = np.zeros(len(rows))
+        self.freedom = 0.0
+
+    @staticmethod
+    def _factors(designs: tuple[Any, Any], core: Floats) -> tuple[Floats, Floats]:
+        left, right = designs
+        return (left @ core, right) if sp.issparse(left) else (left, right @ core.T)
+
+    def _evaluate(self, core: Floats) -> Floats:
+        return products(*self._factors(self.designs, core), self.rows, self.columns)
+
+    def _gather(self, designs: tuple[Any, Any], entries: Floats) -> Floats:
+        left, right = designs
+        shape = (left.shape[0], right.shape[0])
+        matrix = sp.csr_array((entries, self.columns, self.starts), shape=shape)
+        sums = left.T @ (matrix @ right) if sp.issparse(left) else (right.T @ (matrix.T @ left)).T
+        return sums * self.active[self.blocks]
+
+    def update(self, residuals: Floats, precisions: Floats) -> None:
+        """Improve W and its penalties, given the residuals of the whole model."""
+        shape, size = self.coefficients.shape, self.coefficients.size
+        ridge = self.penalties[self.blocks]
+        information = self._gather(self.squared, precisions)
+
+        def multiply(flat: Floats) -> Floats:
+            core = flat.reshape(shape)
+            return self._gather(self.designs, precisions * self._evaluate(core)) + ridge * core
+
+        slope = self._gather(self.designs, precisions * residuals) - ridge * self.coefficients
+        self.variances = self.active[self.blocks] / (information + ridge)
+        move, _ = cg(
+            LinearOperator((size, size), multiply, dtype=np.float64),
+            slope.ravel(),
+            rtol=0.05,
+            maxiter=STEPS_A_SWEEP,
+            M=sp.diags_array(self.variances.ravel()),
+        )
+        self.coefficients += move.reshape(shape)
+        self.values = self._evaluate(self.coefficients)
+        # MacKay's rule: a block's penalty is its degrees of freedom over its squared size.
+        freedom = np.bincount(self.blocks.ravel(), (information * self.variances).ravel(), 4)
+        sizes = np.bincount(self.blocks.ravel(), self.coefficients.ravel() ** 2, 4)
+        self.penalties[1:] = ((freedom + 1e-6) / (sizes + 1e-12))[1:].clip(1e-6, 1e8)
+        self.freedom = float(freedom.sum())
+
+    def term(self) -> FeatureTerm:
+        """Return the fitted term."""
+        return FeatureTerm(
+            *self._factors(self.designs, self.coefficients),
+            *self._factors(self.squared, self.variances),
+        )

@@ -1,0 +1,184 @@
+"""Fitting a reward model: offsets and features first, then factors for as long as they help."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from bmdp_fast._kernels.types import Floats
+from bmdp_fast.completion.admm import Iterate, Observed, denoise
+from bmdp_fast.completion.als import Sweeper
+from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.factors import OUTLIER, RewardModel, Side
+from bmdp_fast.linalg.operators import LowRankPlusSparse, subspace_step
+
+MAX_AUTOMATIC_RANK = 50
+FIRST_WIDTH = 6
+SPARE_FACTORS = 2  # At exactly the true rank, ALS can stick under biased sampling.
+ROUGH_TOL = 0.05
+RELAX = 1.4  # Over-relaxation, used while the fit converges slowly but steadily.
+
+
+class Settings(NamedTuple):
+    """What one fit needs besides its cells. `shape` includes the row and column for unknown ids."""
+
+    shape: tuple[int, int]
+    rank: int | None = None
+    solver: str = "als"
+    robust: bool = True
+    designs: tuple[Any, Any] | None = None
+    tol: float = 0.005
+    max_iter: int = 500
+    n_jobs: int | None = 1
+    advance: Callable[[int], object] | None = None
+
+
+def is_robust(robust: Any, rewards: Floats) -> bool:
+    """Resolve the `robust` argument. Of two values, the rarer is the signal and not an outlier."""
+    if isinstance(robust, bool | np.bool_):
+        return bool(robust)
+    if robust != "auto":
+        raise ValueError(f"robust must be 'auto', True or False; got {robust!r}.")
+    return bool(((rewards > rewards.min()) & (rewards < rewards.max())).any())
+
+
+def reward_scale(means: Floats) -> tuple[float, float]:
+    """Return a centre and a scale that a few wild rewards do not move."""
+    sample = means[:: 1 + len(means) // 50_000]
+    center = float(np.median(sample))
+    distances = np.abs(sample - center)
+    cap = float(np.quantile(distances, 0.95))
+    if cap <= 1e-12 * abs(center):
+        distances = np.abs(means - center)
+        cap = float(distances.max())
+    if cap <= 1e-12 * abs(center):  # The rewards are constant, up to rounding.
+        return center, abs(center) or 1.0
+    return center, cap * float(np.sqrt(np.mean(np.minimum(distances / cap, 1) ** 2)))
+
+
+def _blank_model(cells: Cells, settings: Settings) -> RewardModel:
+    rows, columns = (
+        Side(np.zeros((size, 1)), np.ones((size, 1, 1), dtype=np.float32))
+        for size in settings.shape
+    )
+    center, scale = reward_scale(cells.means)
+    return RewardModel(center, scale, rows, columns, None, 1.0, 1.0, settings.robust, 0, False)
+
+
+def fit_model(
+    cells: Cells,
+    weights: Floats,
+    settings: Settings,
+    rng: np.random.Generator,
+    start: RewardModel | None = None,
+) -> RewardModel:
+    """Fit `cells` under float32 `weights` of mean about one, from `start` if there is one."""
+    # The feature term is not kept in a form to resume from.
+    if start is None or settings.designs is not None:
+        start = _blank_model(cells, settings)
+    sweeper = Sweeper(cells, weights, start, settings.designs, settings.n_jobs)
+    # The offsets take up one dimension on each side.
+    room = min(int(seen.sum()) for seen in sweeper.seen) - 1
+    limit = min(room, MAX_AUTOMATIC_RANK if settings.rank is None else settings.rank)
+    widest = min(room, limit + SPARE_FACTORS)
+    cold = not start.n_iter
+    _iterate(sweeper, settings, ROUGH_TOL, widest, at_most=2 if settings.designs is None else 8)
+    while sweeper.rank < limit and sweeper.n_iter < settings.max_iter:
+        before = sweeper.rank
+        if settings.solver == "admm" and cold:
+            directions = _convex_directions(sweeper, widest)
+        else:
+            wanted = widest if settings.rank is not None else before + max(before, FIRST_WIDTH)
+            width = min(wanted, widest) - before
+            directions = _spectral_directions(sweeper, width, rng, screen=not cold)
+        if not directions.shape[1]:
+            break
+        sweeper.widen(directions, sweeper.noise * len(weights) / sweeper.total_weight)
+        _iterate(sweeper, settings, ROUGH_TOL, widest)
+        if sweeper.rank <= before and not cold:
+            break
+        cold = False
+    sweeper.prune(limit)
+    return sweeper.model(converged=_iterate(sweeper, settings, settings.tol, limit))
+
+
+def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_most: int = 0) -> bool:
+    """Sweep until neither the fit nor the noise moves by more than `tol` of the noise."""
+    relax, last = 1.0, np.inf
+    budget = settings.max_iter - sweeper.n_iter
+    for count in range(max(min(at_most or budget, budget), 1)):
+        noise = sweeper.noise
+        moved = sweeper.sweep(relax)
+        sweeper.prune(rank)
+        if settings.advance is not None:
+            settings.advance(1)
+        # A sweep measures the move of the one before, so the first says nothing.
+        if count and moved <= tol and abs(sweeper.noise / noise - 1) <= 2 * tol:
+            return True
+        relax = RELAX if count >= 2 and 0.4 * last < moved < last else 1.0
+        last = moved
+    return False
+
+
+def _spectral_directions(
+    sweeper: Sweeper, width: int, rng: np.random.Generator, *, screen: bool
+) -> Floats:
+    """Return leading column directions of the residuals; if `screen`, those that beat noise."""
+    entries = sweeper.current_residuals()
+    entries *= sweeper.huber_weights(entries)
+    # Without this scaling the leading directions would single out the busiest rows and columns.
+    weights = sweeper.matrix(sweeper.weights)
+    row_scale, column_scale = (
+        1 / np.sqrt(totals + 0.2 * totals.mean()) for totals in (weights.sum(1), weights.sum(0))
+    )
+    entries *= row_scale[sweeper.cells.rows]
+    entries *= column_scale[sweeper.cells.columns]
+
+    def leading(count: int) -> tuple[Floats, Floats]:
+        matrix = sweeper.matrix(entries)
+        basis = rng.standard_normal((sweeper.shape[1], min(count, *sweeper.shape)))
+        for _ in range(4 if screen else 2):
+            basis = np.linalg.qr(matrix.T @ (matrix @ basis))[0]
+        return subspace_step(matrix, basis)[1:]
+
+    values, basis = leading(width + SPARE_FACTORS)
+    floor = 1e-9
+    if screen:
+        entries *= rng.integers(2, size=len(entries), dtype=np.int8) * 2 - 1
+        floor += leading(width + SPARE_FACTORS)[0][0]
+    return basis[:, : min(width, np.count_nonzero(values > floor))] * column_scale[:, None]
+
+
+def _convex_directions(sweeper: Sweeper, width: int) -> Floats:
+    """Return the column space of the convex estimate, whose shrinkage the sweeps then undo."""
+    cells, residuals = sweeper.cells, sweeper.current_residuals()
+    left, right = (np.empty((size, 0)) for size in sweeper.shape)
+    if np.abs(residuals).max() < 1e-9:
+        return right
+    weights = sweeper.weights.astype(np.float64)
+    state = Iterate(
+        Observed(sweeper.shape, cells.rows, cells.columns, residuals, weights), left, right
+    )
+    denoise(state, None, None if sweeper.start.robust else 1e100, 1e-2, 100)
+    return state.right[:, :width]
+
+
+def debias(model: RewardModel, cells: Cells, chances: Floats) -> RewardModel:
+    """Refit the factors, unweighted, to doubly robust targets for every cell of the table.
+
+    The targets are the model plus the observed residuals over their chances, so one least-squares
+    step a side needs those residuals alone.
+    """
+    residuals = (cells.means - model.predict(cells.rows, cells.columns)) / model.scale / chances
+    if model.robust:
+        residuals[np.abs(model.surprises(cells)) > OUTLIER] = 0
+    shape = (len(model.rows.means) - 1, len(model.columns.means) - 1)
+    matrix = sp.csr_array((residuals, (cells.rows, cells.columns)), shape=shape)
+    by_column = model.columns.regressors()[:-1]
+    row_moves = matrix @ np.linalg.pinv(by_column).T
+    rows = model.rows._replace(means=model.rows.means + np.pad(row_moves, ((0, 1), (0, 0))))
+    left_over = LowRankPlusSparse(-row_moves, by_column, matrix)
+    column_moves = left_over.T @ np.linalg.pinv(rows.regressors()[:-1]).T
+    means = model.columns.means + np.pad(column_moves, ((0, 1), (0, 0)))
+    return model._replace(rows=rows, columns=model.columns._replace(means=means))

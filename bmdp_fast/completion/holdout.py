@@ -1,0 +1,107 @@
+"""Weighted fits, and the held-out cells that choose their weights and calibrate intervals."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bmdp_fast._kernels.types import Bools, Floats
+from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.factors import OUTLIER, RewardModel
+from bmdp_fast.completion.fitting import Settings, debias, fit_model
+from bmdp_fast.completion.intervals import Calibration
+from bmdp_fast.completion.propensities import inverse_weights
+
+WEIGHTINGS = ("self-normalized", "plain", "doubly-robust")
+ENOUGH_HELD_OUT = 10_000
+MOST_HELD_OUT = 200_000
+MAX_FOLDS = 5
+
+
+class Weighting(NamedTuple):
+    """How chances become weights. `fill` is the share of cells observed, and `clip` is relative."""
+
+    scheme: str
+    clip: float
+    fill: float
+
+    @property
+    def floor(self) -> float:
+        """The chance below which weights stop growing."""
+        return self.clip * self.fill
+
+    def weights(self, chances: Floats, power: float) -> Floats:
+        """Return the float32 weights of the loss."""
+        if power == 0 or self.scheme == "doubly-robust":
+            return np.ones(len(chances), dtype=np.float32)
+        plain = self.scheme == "plain"
+        weights = inverse_weights(chances, power=power, floor=self.floor, normalize=not plain)
+        return (weights * self.fill**power if plain else weights).astype(np.float32)
+
+    def fit(
+        self,
+        cells: Cells,
+        chances: Floats,
+        power: float,
+        settings: Settings,
+        rng: np.random.Generator,
+        unweighted: RewardModel,
+    ) -> RewardModel:
+        """Return the fit at `power`, given the fit of the same cells at power zero."""
+        if power == 0:
+            return unweighted
+        if self.scheme == "doubly-robust":
+            return debias(unweighted, cells, chances**power)
+        # Uneven weights pass for signal, so the unweighted fit has the last word on the rank.
+        settings = settings._replace(rank=unweighted.rank)
+        return fit_model(cells, self.weights(chances, power), settings, rng, unweighted)
+
+
+def _folds(size: int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
+    """Yield disjoint sets of cells to hold out: one if it is large, more if they are small."""
+    count = min(max(round(share * size), 1), size - 1, MOST_HELD_OUT)
+    if count:
+        n_folds = min(int(1 / share + 1e-9), MAX_FOLDS, -(-ENOUGH_HELD_OUT // count))
+        chosen = rng.choice(size, min(n_folds * count, size), replace=False)
+        for start in range(0, len(chosen), count):
+            held = np.zeros(size, dtype=bool)
+            held[chosen[start : start + count]] = True
+            yield held
+
+
+def hold_out(
+    cells: Cells,
+    single_rewards: Floats,
+    chances: Floats,
+    weighting: Weighting,
+    powers: Sequence[float],
+    share: float,
+    settings: Settings,
+    rng: np.random.Generator,
+) -> tuple[float, Calibration]:
+    """Return the best of `powers`, and its errors on one reward of each held-out cell."""
+    records = [np.empty((len(powers), 3, 0))]
+    for held in _folds(len(chances), share, rng):
+        train, rows, columns = cells.take(~held), cells.rows[held], cells.columns[held]
+        # Every fold starts cold: a start from the full fit would have seen the held-out cells.
+        unweighted = fit_model(train, np.ones(len(train.rows), dtype=np.float32), settings, rng)
+        record = np.empty((len(powers), 3, len(rows)))
+        for at, power in enumerate(powers):
+            model = weighting.fit(train, chances[~held], power, settings, rng, unweighted)
+            errors = single_rewards[held] - model.predict(rows, columns)
+            spreads = np.sqrt(model.variance(rows, columns) + model.noise_variance)
+            record[at] = errors, spreads, chances[held]
+        records.append(record)
+    results = [Calibration(*record) for record in np.concatenate(records, axis=2)]
+    best = _choose(results, weighting.floor, settings.robust) if len(results[0].errors) else 0
+    return powers[best], Calibration(*map(np.copy, results[best]))
+
+
+def _choose(results: list[Calibration], floor: float, robust: bool) -> int:
+    """Return the position of the least propensity-weighted loss; near ties go to the first."""
+    sizes = np.abs([result.errors for result in results]) / results[0].spreads.mean()
+    inner = np.minimum(sizes, OUTLIER if robust else np.inf)
+    losses = inner * (2 * sizes - inner) * inverse_weights(results[0].chances, floor=floor)
+    gains = losses[0] - losses
+    margins = gains.mean(axis=1) - gains.std(axis=1) / np.sqrt(gains.shape[1])
+    return int(np.argmax(np.where(margins > 1e-6, gains.mean(axis=1), 0)))

@@ -1,0 +1,60 @@
+"""Reading the (context, action) pairs and rewards that the completer is given."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._support.arguments import check_floats
+from bmdp_fast.completion.features import align_features
+from bmdp_fast.data.ids import encode, lookup
+
+
+def split_pairs(X: Any) -> tuple[Any, Any]:
+    """Return the contexts and the actions of rows of (context, action)."""
+    if isinstance(X, pd.DataFrame):
+        if {"context", "action"} <= set(X.columns):
+            return X["context"], X["action"]
+        if X.shape[1] == 2:
+            return X.iloc[:, 0], X.iloc[:, 1]
+    else:
+        # As objects, integer contexts stay integers beside text actions.
+        X = np.asarray(X, dtype=object if isinstance(X, list | tuple) else None)
+        if X.shape == (0,):
+            X = X.reshape(0, 2)
+        if X.ndim == 2 and X.shape[1] == 2:
+            return X[:, 0], X[:, 1]
+    raise ValueError(
+        f"X must be rows of (context, action), or a DataFrame with those columns; got shape "
+        f"{X.shape}. For a matrix with NaN, pass np.argwhere(~np.isnan(matrix)) and its values."
+    )
+
+
+def check_rewards(y: Any, size: int) -> Floats:
+    """Return one finite reward for each of `size` pairs."""
+    if y is None:
+        raise ValueError("RewardCompleter requires y to be passed, but the target y is None.")
+    rewards = check_floats("y", y)
+    if rewards.shape != (size,) or not size:
+        raise ValueError(
+            f"y must have one reward for each of the {size} rows of X, and at least one; got shape "
+            f"{rewards.shape}."
+        )
+    return rewards
+
+
+def encode_side(name: str, values: Any, table: Any) -> tuple[Array, Ints, Floats | None]:
+    """Return a side's ids, the codes of `values`, and its features. A table may add ids."""
+    ids, codes = encode(f"The {name}s of X", values)
+    if table is None:
+        return ids, codes, None
+    all_ids, features = align_features(f"{name}_features", table, ids)
+    return all_ids, lookup(all_ids, name, ids)[codes], features
+
+
+def model_codes(name: str, ids: Array, values: Any) -> Ints:
+    """Return the codes of `values`, with unknown ids sent to the model's spare last row."""
+    codes = lookup(ids, f"The {name}s of X", values)
+    codes[codes < 0] = len(ids)
+    return codes

@@ -1,0 +1,227 @@
+"""Robust PCA: a matrix, perhaps with missing cells, as a low-rank term plus a sparse one."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from bmdp_fast._kernels.types import Floats
+from bmdp_fast._support.arguments import (
+    check_floats,
+    check_integer,
+    check_number,
+    check_shape,
+    first_offender,
+    warn_not_converged,
+)
+from bmdp_fast._support.threads import single_threaded
+from bmdp_fast.completion.admm import Iterate, Observed, Outcome, denoise, pursue
+
+
+class Decomposition(NamedTuple):
+    """What `robust_pca` found.
+
+    Attributes
+    ----------
+    left, right : ndarray
+        The low-rank term is ``left @ right.T``, and `right` has orthonormal columns.
+    sparse : ndarray or csr_array
+        The sparse term: zero on missing cells, and a sparse array if the input was one.
+    noisy : bool
+        True if the noisy programme ran, False if exact pursuit did.
+    low_rank_penalty, sparse_penalty : float
+        The penalties of the programme that was solved.
+    gap : float
+        The duality gap over the objective: a bound on how far the objective is from its minimum.
+    n_iter : int
+    converged : bool
+    """
+
+    left: Floats
+    right: Floats
+    sparse: Any
+    noisy: bool
+    low_rank_penalty: float
+    sparse_penalty: float
+    gap: float
+    n_iter: int
+    converged: bool
+
+    @property
+    def rank(self) -> int:
+        """The rank of the low-rank term."""
+        return self.left.shape[1]
+
+
+@single_threaded()
+def robust_pca(
+    values: Any,
+    *,
+    weights: Any = None,
+    noise: bool | Literal["auto"] = "auto",
+    low_rank_penalty: float | None = None,
+    sparse_penalty: float | None = None,
+    tol: float = 1e-7,
+    max_iter: int = 2000,
+    start: Decomposition | None = None,
+) -> Decomposition:
+    """Split a matrix Y into a low-rank term L and a sparse term S.
+
+    The noisy programme minimises, with the sum over the observed cells::
+
+        sum(w * ((Y - L - S)**2 / 2 + sparse_penalty * |S|)) + low_rank_penalty * ||L||_*
+
+    Exact pursuit minimises ``||L||_* + c * sum(w * |S|)`` subject to L + S = Y on those cells,
+    with c = 1 / sqrt(max(shape) * share observed) for weights of mean one.
+
+    Parameters
+    ----------
+    values : array or sparse matrix, shape (n, m)
+        NaN marks a missing cell. In a sparse matrix the stored entries are the observed ones,
+        stored zeros included, and no dense matrix is formed.
+    weights : array or sparse matrix, shape (n, m), optional
+        Non-negative, and used as given. A cell of weight zero is missing.
+    noise : {"auto", True, False}
+        True runs the noisy programme and False exact pursuit. "auto" tries exact pursuit on a
+        complete, unweighted matrix with no penalty given, and keeps it if it finds a simple split.
+    low_rank_penalty, sparse_penalty : float, optional
+        Positive. Left out, they follow the noise level, which is estimated from the residuals.
+    tol : float
+        The noisy programme stops at this relative duality gap, and exact pursuit when L + S is
+        this close to Y, relatively.
+    max_iter : int
+        Reaching it gives a ConvergenceWarning.
+    start : Decomposition, optional
+        An earlier result of the same shape, to start from.
+
+    Returns
+    -------
+    Decomposition
+        With ``left``, ``right``, ``sparse``, ``rank``, ``noisy``, ``gap`` and ``converged``.
+
+    Examples
+    --------
+    >>> values = np.outer(np.linspace(1, 2, 40), np.linspace(1, 2, 30))
+    >>> values[3, 4] += 50
+    >>> found = robust_pca(values)
+    >>> found.rank, found.noisy, round(float(found.sparse[3, 4]), 3)
+    (1, False, 50.0)
+    """
+    if not isinstance(noise, bool | np.bool_) and noise != "auto":
+        raise ValueError(f"noise must be 'auto', True or False; got {noise!r}.")
+    penalties = [
+        None if penalty is None else check_number(name, penalty, 0, ends="()")
+        for name, penalty in (
+            ("low_rank_penalty", low_rank_penalty),
+            ("sparse_penalty", sparse_penalty),
+        )
+    ]
+    if not noise and any(penalties):
+        raise ValueError(
+            "Exact pursuit (noise=False) takes no penalty. Drop it, or set noise=True."
+        )
+    tol = check_number("tol", tol, 0, 1, ends="()")
+    max_iter = check_integer("max_iter", max_iter)
+    data = _observe(values, weights)
+    # A power of two rescales without rounding, and keeps squares from overflowing.
+    largest = max(data.values.max(), -data.values.min())
+    scale = float(2.0 ** np.frexp(largest)[1])
+    data.values = data.values / scale
+    left, right = _starting_factors(start, data.shape)
+
+    state, outcome = Iterate(data, left / scale, right), None
+    plain = data.fill == 1 and weights is None and not any(penalties)
+    noisy = not plain if noise == "auto" else bool(noise)
+    if largest == 0:
+        state = Iterate(data, left[:, :0], right[:, :0])
+        outcome = Outcome(*((penalty or 0.0) / scale for penalty in penalties), 0.0, 0, True)  # type: ignore[call-arg, arg-type]
+    elif not noisy:
+        outcome = pursue(state, tol, max_iter, give_up=noise == "auto")
+        if outcome is None:
+            state, noisy = Iterate(data, left / scale, right), True
+    if outcome is None:
+        shrinkage, bound = (penalty and penalty / scale for penalty in penalties)
+        outcome = denoise(state, shrinkage, bound, tol, max_iter)
+    if not outcome.converged:
+        warn_not_converged(
+            f"robust_pca stopped at max_iter={max_iter} with a relative duality gap of "
+            f"{outcome.gap:.2g}. Raise max_iter or tol."
+        )
+    unit = scale if noisy else 1.0
+    return Decomposition(
+        state.left * scale,
+        state.right.copy(),
+        _sparse_term(state, outcome.sparse_penalty, noisy, scale, sp.issparse(values)),
+        noisy,
+        float(outcome.low_rank_penalty * unit),
+        float(outcome.sparse_penalty * unit),
+        *outcome[2:],
+    )
+
+
+def _sparse_term(state: Iterate, bound: float, noisy: bool, scale: float, as_sparse: bool) -> Any:
+    data = state.observed
+    entries = np.subtract(data.values, state.fitted(), out=state.work)
+    if noisy:
+        entries -= entries.clip(-bound, bound)
+    else:
+        # Where the dual is inside its bounds, what is left is the solver's tolerance.
+        entries *= np.abs(state.dual) >= bound * data.weights
+    entries *= scale
+    matrix = data.matrix(entries)
+    if not as_sparse:
+        return matrix.toarray() if sp.issparse(matrix) else matrix
+    matrix = sp.csr_array(matrix, copy=True)
+    matrix.eliminate_zeros()
+    return matrix
+
+
+def _starting_factors(start: Decomposition | None, shape: tuple[int, int]) -> tuple[Floats, Floats]:
+    if start is None:
+        return np.empty((shape[0], 0)), np.empty((shape[1], 0))
+    if not isinstance(start, Decomposition):
+        raise TypeError(f"start must be a result of robust_pca, got {type(start).__name__}.")
+    if (found := (len(start.left), len(start.right))) != shape:
+        raise ValueError(f"start must come from a matrix of shape {shape}, got {found}.")
+    return start.left, start.right
+
+
+def _observe(values: Any, weights: Any) -> Observed:
+    """List the cells that have a value and a positive weight."""
+    if not sp.issparse(values):
+        if np.ma.isMaskedArray(values):
+            values = values.astype(np.float64).filled(np.nan)
+        values = check_floats("values", values, allow_nan=True)
+    if values.ndim != 2 or 0 in values.shape:
+        raise ValueError(f"values must be a matrix with some cells, got shape {values.shape}.")
+    if sp.issparse(values):
+        stored = values.tocoo(copy=True)
+        stored.sum_duplicates()
+        if stored.nnz < values.nnz and values.format == "coo":
+            raise ValueError(
+                "values stores a cell twice. Average the repeats, or use RewardCompleter."
+            )
+        rows, columns = stored.coords
+        entries = check_floats("values.data", stored.data, allow_nan=True)
+    elif weights is None and not np.isnan(values).any():
+        none = np.empty(0, dtype=np.int32)
+        return Observed(values.shape, none, none, values.ravel(), np.ones(values.size))
+    else:
+        rows, columns = np.nonzero(~np.isnan(values))
+        entries = values[rows, columns]
+    cell_weights = np.ones(len(entries))
+    if weights is not None and len(entries):
+        weights = sp.csr_array(weights) if sp.issparse(weights) else np.asarray(weights)
+        check_shape("weights", weights, values.shape, meaning="that of values")
+        cell_weights = check_floats("weights of observed cells", weights[rows, columns])
+        if (negative := cell_weights < 0).any():
+            at = np.argmax(negative)
+            offender = first_offender("", cell_weights[at], negative[at])
+            raise ValueError(
+                f"weights must not be negative, but weights[{rows[at]}, {columns[at]}]{offender}."
+            )
+    kept = ~np.isnan(entries) & (cell_weights > 0)
+    if not kept.any():
+        raise ValueError("values has no observed cell: all are missing or have weight zero.")
+    rows, columns = rows[kept].astype(np.int32), columns[kept].astype(np.int32)
+    return Observed(values.shape, rows, columns, entries[kept], cell_weights[kept])
