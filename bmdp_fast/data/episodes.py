@@ -181,11 +181,38 @@ class Episodes(Frozen):
         )
 
     @classmethod
-    def from_frame(cls, frame: pd.DataFrame, **options: Any) -> "Episodes":
-        """Build episodes from a table with a row a context; see `data.frames.frame_episodes`."""
+    def from_frame(
+        cls,
+        frame: Any,
+        *,
+        columns: dict[str, Any] | None = None,
+        gaps: str = "error",
+        lag: int = 1,
+        terminal_contexts: Any = None,
+    ) -> "Episodes":
+        """Build episodes from a table of steps or of transitions. Ids keep their own type.
+
+        Parameters
+        ----------
+        frame : DataFrame or dict of arrays
+            A row a context, with the columns episode, context and, if present, step, action and
+            reward. A row holds the action taken from its context and the reward for that. With
+            next_context, a row is a transition. A D4RL-style dict is cut at its terminals and
+            timeouts.
+        columns, gaps, lag, terminal_contexts
+            As in `bmdp_fast.read_episodes`.
+
+        Examples
+        --------
+        >>> frame = pd.DataFrame({"visit": [1, 1, 2, 2], "page": ["a", "b", "b", "c"]})
+        >>> Episodes.from_frame(frame, columns={"episode": "visit", "context": "page"})
+        Episodes(2 episodes, 2 transitions, 3 contexts, 1 actions)
+        """
         from bmdp_fast.data.frames import frame_episodes
 
-        return frame_episodes(frame, **options)
+        return frame_episodes(
+            frame, columns=columns, gaps=gaps, lag=lag, terminal_contexts=terminal_contexts
+        )
 
     @property
     def n_contexts(self) -> int:

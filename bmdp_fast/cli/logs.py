@@ -1,0 +1,93 @@
+"""The arguments that say how to read a log, shared by the commands that take one."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bmdp_fast.data.counts import TransitionCounts
+    from bmdp_fast.data.episodes import Episodes
+
+
+def _role_and_name(text: str) -> tuple[str, str | None]:
+    role, equals, name = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected ROLE=NAME, as in context=word; got {text!r}")
+    return role.strip().replace("-", "_"), name or None
+
+
+def add_column_argument(parser: Any, roles: str) -> None:
+    """Add ``--column``. ``dict(args.columns)`` is then the `columns` of a reader."""
+    parser.add_argument(
+        "--column",
+        dest="columns",
+        metavar="ROLE=NAME",
+        type=_role_and_name,
+        action="append",
+        default=[],
+        help=f"the column that holds the {roles}; an empty NAME leaves it out; may be repeated",
+    )
+
+
+def add_log_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the log and the options for reading it."""
+    parser.add_argument(
+        "log",
+        metavar="LOG",
+        help="a CSV, TSV, text, JSON Lines, Parquet or NumPy file, or a folder of them",
+    )
+    group = parser.add_argument_group("reading the log")
+    group.add_argument(
+        "--terminal", metavar="ID", nargs="*", help="contexts that end an episode for good"
+    )
+    add_column_argument(group, "episode, step, context, action, reward, next_context or count")
+    group.add_argument(
+        "--layout",
+        choices=("auto", "lines", "sequence"),
+        default="auto",
+        help="for a file without a header: an episode a line (lines) or an id a line (sequence)",
+    )
+    group.add_argument(
+        "--gaps",
+        choices=("error", "split", "join"),
+        default="error",
+        help="at a skipped step or an empty cell: stop (default), cut the episode, or, for steps "
+        "that only give an order, go on",
+    )
+    group.add_argument(
+        "--lag",
+        metavar="N",
+        type=int,
+        default=1,
+        help="pair each context with the one N steps later (default: 1)",
+    )
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "columns": dict(args.columns),
+        "layout": args.layout,
+        "gaps": args.gaps,
+        "lag": args.lag,
+        "terminal_contexts": args.terminal,
+    }
+
+
+def read_log(args: argparse.Namespace) -> "Episodes":
+    """Read the log as episodes."""
+    from bmdp_fast.data.readers import read_episodes
+
+    return read_episodes(args.log, **_options(args))
+
+
+def read_log_counts(args: argparse.Namespace) -> "Episodes | TransitionCounts":
+    """Read the log without its rewards: as episodes where it has them, and otherwise as counts."""
+    from bmdp_fast.data.readers import holds_episodes, read_counts, read_episodes
+
+    options = _options(args)
+    options["columns"] |= {"reward": None, "arrival_reward": None}
+    # A pipe can be read only once, so it is not looked into first.
+    piped = Path(args.log).is_fifo()
+    if piped or holds_episodes(args.log, columns=options["columns"], layout=args.layout):
+        return read_episodes(args.log, **options)
+    return read_counts(args.log, **options)

@@ -1,0 +1,174 @@
+"""Which column of a table plays which role, whatever its author called it."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# For each role, groups of usual names from the most to the least telling. The first group with a
+# match decides, so beside "observation" a column "state" is taken for the latent truth.
+USUAL_NAMES = {
+    "episode": ("episode", "trajectory traj ep eps rollout", "session sequence seq run"),
+    "step": ("step", "t timestep frame", "time", "timestamp datetime date"),
+    "context": ("context", "observation obs", "state microstate s", "from source src"),
+    "action": ("action", "act a"),
+    "reward": ("reward", "rew r"),
+    "arrival_reward": ("arrivalreward",),
+    "next_context": (),
+    "count": ("count", "n frequency freq"),
+    "terminal": ("terminal terminated termination isterminal",),
+    "done": ("done islast", "timeout truncated truncation"),
+}
+REWARD_NAMES = {
+    "context": (*USUAL_NAMES["context"][:3], "user"),
+    "action": (*USUAL_NAMES["action"], "item arm"),
+    "reward": (*USUAL_NAMES["reward"], "rating"),
+    "propensity": ("propensity propensities", "propensityscore pscore"),
+}
+ID_ROLES = ("episode", "context", "action", "next_context", "id")
+_PAIRS = {"from": "to", "source": "target", "src": "dst"}
+_ENDINGS = ("", "s", "id", "ids", "idx", "index", "no", "nr", "num", "number")
+
+
+def plain(name: object) -> str:
+    """Reduce a header to lower-case letters and digits, without a unit in brackets."""
+    text = re.sub(r"(?<=\w)\s*(\(.*\)|\[.*\])\s*$", "", str(name).casefold())
+    return re.sub(r"[\W_]", "", re.sub(r"(?<=\w)'$", "prime", text))
+
+
+def _spellings(names: str) -> set[str]:
+    return {name + end for name in names.split() for end in (_ENDINGS if name[1:] else ("",))}
+
+
+def _next_names(context: str) -> str:
+    """Name the next context after the context, so that "obs" is never paired with "next_state"."""
+    stem = re.sub(r"(?<=..)ids?$", "", context)
+    names = [f"next{stem} new{stem} {stem}next {stem}prime {stem}2 nextcontext"]
+    names += [end + stem[len(start) :] for start, end in _PAIRS.items() if stem.startswith(start)]
+    return " ".join([*names, "next"])
+
+
+def is_index(name: object) -> bool:
+    """Tell the row numbers that pandas, R and spreadsheets put in front."""
+    return re.fullmatch(r"|unnamed\d+|index|idx|row|rownames|indexlevel0", plain(name)) is not None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The roles that a reader looks for, and the names that its caller chose.
+
+    With no roles it takes every column, as a table of features does.
+    """
+
+    usual: Mapping[str, tuple[str, ...]]
+    required: tuple[str, ...]
+    chosen: Mapping[str, Hashable] = field(default_factory=dict)
+    skipped: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.chosen, Mapping):
+            raise TypeError(
+                f"columns must map roles to names, as in {{'context': 'word'}}; "
+                f"got {self.chosen!r}."
+            )
+        for role in self.chosen:
+            if role not in self.usual:
+                raise ValueError(
+                    f"columns has the unknown role {role!r}. The roles are "
+                    f"{', '.join(self.usual)}, as in {{'context': 'word'}}."
+                )
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether the caller named a column, which says that the source is a table."""
+        return any(name is not None for name in self.chosen.values())
+
+    def candidates(self, header: Sequence[Any]) -> dict[str, list[int]]:
+        """Return the positions that could play each role."""
+        names = [plain(name) for name in header]
+        found: dict[str, list[int]] = {}
+        for role, wanted in self.chosen.items():
+            if wanted is not None:
+                exact = [at for at, name in enumerate(header) if name == wanted]
+                found[role] = exact or [at for at, n in enumerate(names) if n == plain(wanted)]
+        taken = {at for positions in found.values() for at in positions}
+        for role, groups in self.usual.items():
+            if role in self.chosen:
+                continue
+            if role == "next_context" and found.get("context"):
+                groups = (_next_names(names[found["context"][0]]),)
+            if role == "context" and "next_context" in self.usual:
+                groups = (*groups, "fromstate fromcontext sourcestate")
+            for group in groups:
+                known = _spellings(group)
+                if hits := [at for at, n in enumerate(names) if n in known and at not in taken]:
+                    found[role] = hits
+                    break
+        if "next_context" in self.usual and not found.get("next_context"):
+            # In a table of steps these names mean something else.
+            for role in {"count", "context"} & found.keys() - self.chosen.keys():
+                if role == "count" or names[found[role][0]].startswith(tuple(_PAIRS)):
+                    del found[role]
+        return {role: positions for role, positions in found.items() if positions}
+
+    def match(self, header: Sequence[Any], origin: str) -> dict[str, int]:
+        """Return the position of each role that the table has."""
+        if not self.usual:
+            return _feature_columns(header, origin)
+        found = self.candidates(header)
+        listing = ", ".join(repr(name) for name in header[:20]) or "none"
+        for role, wanted in self.chosen.items():
+            if wanted is not None and role not in found:
+                raise ValueError(f"{origin} has no column {wanted!r}. Its columns: {listing:.300}.")
+        for role in self.required:
+            if role not in found:
+                raise ValueError(
+                    f"{origin} has no {role} column. Its columns: {listing:.300}. "
+                    f"Name it with {option(role)}."
+                )
+        for role, positions in found.items():
+            if len(positions) > 1 and role not in self.skipped:
+                first, second = (header[at] for at in positions[:2])
+                raise ValueError(
+                    f"{origin} has two columns that could hold the {role}, {first!r} and "
+                    f"{second!r}. Rename one, or choose with {option(role)}."
+                )
+        return {role: positions[0] for role, positions in found.items()}
+
+    def select(self, header: Sequence[Any], origin: str) -> tuple[dict[str, int], tuple[str, ...]]:
+        """Return the columns to read, and the names of those that might be the episode's."""
+        roles = self.match(header, origin)
+        spare = tuple(
+            str(name)
+            for at, name in enumerate(header)
+            if at not in roles.values()
+            and not is_index(name)
+            and "episode" not in self.chosen
+            and not any(plain(name) in _spellings(" ".join(self.usual[r])) for r in self.chosen)
+        )
+        return {role: at for role, at in roles.items() if role not in self.skipped}, spare
+
+
+def _feature_columns(header: Sequence[Any], origin: str) -> dict[str, int]:
+    """Return the id column as "id", and each feature as "feature NAME"."""
+    known = _spellings(" ".join(["id", *REWARD_NAMES["context"], *REWARD_NAMES["action"]]))
+    indexed = len(header) > 1 and is_index(header[0]) and plain(header[1]) in known - {"a", "s"}
+    first = int(indexed)
+    names = {f"feature {name}": at for at, name in enumerate(header) if at > first and name != ""}
+    if not names or len(names) != sum(name != "" for name in header[first + 1 :]):
+        raise ValueError(
+            f"{origin} must have a column of ids and then features with distinct names, "
+            f"got {list(header)!r:.300}."
+        )
+    return {"id": first, **names}
+
+
+def option(role: str, name: str | None = "NAME") -> str:
+    """Show how to name a column, in Python and on the command line."""
+    return f"columns={{{role!r}: {name!r}}} (--column {role}={name or ''})"
+
+
+def log_schema(columns: Mapping[str, Hashable] | None, *, rewards: bool = True) -> Schema:
+    """Return the schema of a log. Counting has no use for `rewards`, and leaves them unread."""
+    skipped = () if rewards else ("reward", "arrival_reward")
+    return Schema(USUAL_NAMES, ("context",), {} if columns is None else columns, skipped)

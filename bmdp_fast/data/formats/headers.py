@@ -1,0 +1,110 @@
+"""Finding the header and the separator of a text file, below any title and comments."""
+
+import csv
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from bmdp_fast.data.columns import Schema, plain
+
+SEPARATORS = (",", "\t", ";", "|", " ")
+# A header is looked for among this many lines that are neither blank nor comments.
+SEARCHED_LINES = 30
+
+
+class Header(NamedTuple):
+    """The names of the columns, the line that holds them (from 0), and what separates them."""
+
+    names: list[str]
+    line: int
+    separator: str
+
+
+def split_cells(line: str, separator: str) -> list[str]:
+    """Return the trimmed cells of one line. A space stands for any run of blanks."""
+    line = line.replace("\t", " ").strip() if separator == " " else line
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:  # A cell beyond the module's limit on size.
+        cells = line.split(separator)
+    return [cell.strip() for cell in cells]
+
+
+def is_comment(line: str) -> bool:
+    """Tell a line that starts with a hash sign."""
+    return line.lstrip().startswith("#")
+
+
+def is_number(cell: str) -> bool:
+    """Tell a cell that starts like a number."""
+    return re.match(r"[-+]?[.,]?[0-9]", cell) is not None
+
+
+def content_lines(lines: list[str]) -> list[int]:
+    """Return the numbers of the first lines that are neither blank nor comments."""
+    numbers = [n for n, line in enumerate(lines) if line.strip(" \t,;") and not is_comment(line)]
+    return numbers[:SEARCHED_LINES]
+
+
+def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | None:
+    """Return the line that names most roles. Unless the file is `tabular`, ask for more proof."""
+    content = content_lines(lines)
+    # NumPy writes the header as a comment, right above the data.
+    commented = [content[0] - 1] if content and content[0] else []
+    best, best_score = None, (0, 0)
+    for number in [*commented, *content]:
+        line = lines[number]
+        below = next((lines[n] for n in content if n > number), None)
+        for separator in SEPARATORS:
+            names = split_cells(re.sub(r"^\s*#(?![,;\t|])", "", line), separator)
+            found = schema.candidates(names)
+            if schema.required[0] not in found or (len(names) == 1 and separator != ","):
+                continue
+            fits = below is None or len(split_cells(below, separator)) == len(names)
+            if len(names) == 1 and below is not None:
+                fits = all(len(split_cells(below, other)) == 1 for other in SEPARATORS[:3])
+            telling = len(found)
+            if not _is_plausible(names, found, below, separator, fits, tabular):
+                continue
+            if len(names) == 1 and not tabular and number > content[0]:
+                continue
+            if (number not in content and not fits) or (telling, fits) <= best_score:
+                continue
+            best, best_score = Header(names, number, separator), (telling, fits)
+    return best
+
+
+def _is_plausible(
+    names: list[str],
+    found: dict[str, list[int]],
+    below: str | None,
+    separator: str,
+    fits: bool,
+    tabular: bool,
+) -> bool:
+    """Tell a header from a title, and from an episode whose ids happen to be words like "state"."""
+    words = sum(len(plain(names[at[0]])) > 1 for at in found.values())
+    numbers_below = below is not None and is_number(below.strip())
+    if separator == " ":
+        return fits and (numbers_below or (words > 1 and 2 * len(found) > len(names)))
+    if len(names) == 1:
+        return fits and (tabular or numbers_below or plain(names[0]) == "context")
+    return tabular or words > 1 or (fits and numbers_below)
+
+
+def first_full_line(lines: list[str]) -> Header | None:
+    """Return the first line as wide as most, for a table whose names are not known."""
+    content = content_lines(lines)
+    best, best_score = None, (0, False, 0)
+    for separator in SEPARATORS:
+        rows = [split_cells(lines[number], separator) for number in content]
+        for width, votes in Counter(map(len, reversed(rows))).most_common(1):
+            full = [
+                Header(row, number, separator)
+                for number, row in zip(content, rows, strict=True)
+                if len(row) == width and 2 * sum(map(bool, row[1:])) >= width - 1
+            ]
+            score = votes * (separator != " "), separator != ",", width
+            if width > 1 and full and score > best_score:
+                best, best_score = full[0], score
+    return best

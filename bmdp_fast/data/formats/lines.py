@@ -1,0 +1,97 @@
+"""Text files without a header: an episode a line, or one episode with an id a line."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+
+from bmdp_fast._kernels.types import Ints
+from bmdp_fast.data.formats.headers import content_lines, is_comment, is_number, split_cells
+from bmdp_fast.data.table import FILE_SHIFT, Coded, Table, coded_text
+
+_LINE_END = re.compile(r"\r\n|\n|\r")
+
+
+def split_lines(block: bytes) -> list[str]:
+    """Split at line endings only; `str.splitlines` also splits at characters that ids may hold."""
+    text = block.decode()
+    lines = _LINE_END.split(text) if "\r" in text else text.split("\n")
+    return lines if lines[-1] else lines[:-1]
+
+
+def _separator(sample: list[str]) -> str:
+    """Return what separates the ids of a line. A comma between words is taken for a word."""
+    for separator in ("\t", ";", ","):
+        used = [line for line in sample if separator in line]
+        spaced = any(" " in cell for line in sample for cell in split_cells(line, separator))
+        if used and (not spaced or (separator == "\t" and len(used) == len(sample))):
+            return separator
+    return " "
+
+
+def guess_layout(lines: list[str], *, tabular: bool) -> str | None:
+    """Return "sequence" or "lines", or None for what could be a table without its header."""
+    sample = [lines[number] for number in content_lines(lines)]
+    separator = _separator(sample)
+    rows = [line.split() if separator == " " else split_cells(line, separator) for line in sample]
+    widths = {len(row) for row in rows}
+    if widths <= {1}:
+        titled = len(rows) > 1 and all(is_number(row[0]) for row in rows[1:])
+        return None if (tabular or titled) and rows and not is_number(rows[0][0]) else "sequence"
+    if tabular or (len(rows) > 2 and all(len(row) == 1 and is_number(row[0]) for row in rows[1:])):
+        return None
+    if len(widths) == 1 and len(rows) > 1 and max(widths) <= 6:
+        firsts = [float(row[0]) for row in rows[1:] if re.fullmatch(r"[0-9]+\.?[0-9]*", row[0])]
+        if separator != " " or (len(firsts) == len(rows) - 1 > 1 and firsts == sorted(firsts)):
+            return None
+    return "lines"
+
+
+def _table(cells: Coded, lines: Ints, name: str, file: int) -> Table:
+    places = (file << FILE_SHIFT) + lines
+    return Table({"context": cells}, places, {file: f"{name}, line"}, spelled=True)
+
+
+def _coded(cells: list[str]) -> Coded:
+    codes, texts = pd.factorize(np.array(cells, dtype=object))
+    return coded_text(codes, texts, trim=True)
+
+
+def sequence_tables(
+    blocks: Iterable[bytes], name: str, file: int, line: int = 1
+) -> Iterator[Table]:
+    """Read an id a line. A blank line takes a step's number, and so leaves a gap."""
+    step = file << FILE_SHIFT
+    for block in blocks:
+        cells = _coded(split_lines(block))
+        comment = np.array([*map(is_comment, cells.values), False])[cells.codes]
+        quoted = [len(text) > 2 and text[0] == text[-1] == '"' for text in cells.values]
+        cells.values[quoted] = [text[1:-1].replace('""', '"') for text in cells.values[quoted]]
+        steps = step + np.cumsum(~comment)
+        rows = np.flatnonzero(~comment & (cells.codes >= 0))
+        yield _table(cells[rows], line + rows, name, file).adding(step=steps[rows])
+        line, step = line + len(cells), step + int(np.count_nonzero(~comment))
+
+
+def line_tables(blocks: Iterable[bytes], name: str, file: int) -> Iterator[Table]:
+    """Read an episode a line. Empty cells at the end of a line are padding."""
+    line, separator = 1, None
+    for block in blocks:
+        lines = split_lines(block)
+        separator = separator or _separator([lines[n] for n in content_lines(lines[:1000])])
+        rows = [[] if is_comment(text) else _ids_of(text, separator) for text in lines]
+        lengths = np.array([len(row) for row in rows], dtype=np.int64)
+        numbers = np.repeat(np.arange(line, line + len(rows)), lengths)
+        table = _table(_coded(list(chain.from_iterable(rows))), numbers, name, file)
+        yield table.adding(episode=table.places, step=np.arange(len(table)))
+        line += len(rows)
+
+
+def _ids_of(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split()
+    if not (line := line.rstrip(separator + " ")):
+        return []
+    return split_cells(line, separator) if '"' in line else line.split(separator)

@@ -1,0 +1,168 @@
+"""How ids and numbers are spelled in text files, which have no types."""
+
+import re
+import warnings
+
+import numpy as np
+
+from bmdp_fast._kernels.types import Array
+
+MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "\\n"})
+_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+
+# Exactly three zeros could be a thousand, so "1.000" is not taken for 1.
+_INTEGER = re.compile(r"(0|-?[1-9][0-9]{0,18})(?:[.,](?:0{1,2}|0{4,}))?")
+_INTEGERS = re.compile(r"(?:(?:0|[1-9][0-9]{0,17})\n)*+")
+_SAVETXT = re.compile(r"-?[0-9]\.[0-9]{15,}e\+(0[0-9]|1[0-4])")
+_ROUNDED = re.compile(r"[1-9][.,][0-9]{1,5}E\+[0-9]{2}")
+_DECIMAL = re.compile(r"-?[0-9]+[.,][0-9]{4,}([eE][-+]?[0-9]+)?")
+_FORMULA = re.compile(r"'*[=+\-@]")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[-+]?inf(inity)?")
+_GROUPED = {
+    ".": re.compile(r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?"),
+    ",": re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?"),
+}
+
+
+class CellError(ValueError):
+    """A value cannot be read. The caller knows which row holds it."""
+
+    def __init__(self, position: int, problem: str) -> None:
+        super().__init__(position, problem)
+        self.position, self.problem = position, problem
+
+
+def _is_fragile(text: str) -> bool:
+    """Tell an id that trimming or a line break would damage, inside any pairs of apostrophes."""
+    while len(text) > 2 and text[0] == text[-1] == "'":
+        text = text[1:-1]
+    return text != text.strip() or "\n" in text or "\r" in text
+
+
+def escape(text: str) -> str:
+    """Spell a text id so that a spreadsheet keeps it as text, and `unescape` restores it."""
+    if _is_fragile(text):
+        return f"'{text}'"
+    return f"'{text}" if _FORMULA.match(text) and not _is_fragile(f"'{text}") else text
+
+
+def unescape(text: str) -> str:
+    """Undo `escape`."""
+    if not text.startswith("'"):
+        return text
+    if len(text) > 2 and text[-1] == "'" and _is_fragile(text):
+        return text[1:-1]
+    return text[1:] if _FORMULA.match(text) else text
+
+
+def _integer(text: str) -> int | None:
+    if match := _INTEGER.fullmatch(text):
+        return number if -(2**63) <= (number := int(match[1])) < 2**63 else None
+    if _SAVETXT.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
+    return None
+
+
+def as_integers(texts: list[str]) -> Array | None:
+    """Return the integers that all the texts spell, or None. "3.0" is one and "007" is not."""
+    joined = "\n".join([*texts, ""])
+    if _INTEGERS.fullmatch(joined) and joined.count("\n") == len(texts):
+        return np.array(texts, dtype=np.int64)
+    numbers = []
+    for text in texts:
+        if (number := _integer(text)) is None:
+            return None
+        numbers.append(number)
+    return np.array(numbers, dtype=np.int64)
+
+
+def parse_ids(name: str, texts: list[str], n_rows: int, *, keep_text: bool) -> Array:
+    """Return the ids that the distinct, trimmed cells of a column spell."""
+    if not keep_text:
+        if (integers := as_integers(texts)) is not None:
+            return integers
+        _warn_of_damage(name, texts, n_rows)
+    for position, text in enumerate(texts):
+        if ("\n" in text or "\r" in text) and not text[0] == text[-1] == "'":
+            raise CellError(
+                position,
+                f"the {name} {text!r:.40} runs over several lines. Look for a lone double quote, "
+                'and write it as """".',
+            )
+    return np.array([unescape(text) for text in texts], dtype=object)
+
+
+def _warn_of_damage(name: str, texts: list[str], n_rows: int) -> None:
+    """Warn of a column that looks like numbers, and was not read as such."""
+    others = []
+    for text in texts:
+        if _integer(text) is None:
+            if text.lower() not in MISSING_MARKS and not text.lstrip("-")[:1].isdigit():
+                return
+            others.append(text)
+    if len(others) < len(texts) and all(text.lower() in MISSING_MARKS for text in others):
+        problem = (
+            f"has {others[0]!r} among integers. If it marks a missing value, empty those cells"
+        )
+    elif rounded := next(filter(_ROUNDED.fullmatch, others), None):
+        problem = f"has {rounded!r}. If a spreadsheet rounded long ids, export them again as text"
+    elif 2 * sum(1 for text in others if _DECIMAL.fullmatch(text)) > n_rows:
+        problem = "looks continuous. If it is, discretise it first"
+    else:
+        return
+    warnings.warn(f"The {name} column is read as text ids, but {problem}.", stacklevel=2)
+
+
+def parse_numbers(name: str, texts: list[str], *, semicolons: bool) -> Array:
+    """Return the numbers that the cells of a column spell, with NaN for a missing one.
+
+    The column as a whole decides whether a comma or a point is its decimal mark.
+    """
+    cells = [_tidy(text) for text in texts]
+    thousands = "." if _decimal_mark(name, texts, cells, semicolons) == "," else ","
+    numbers = np.full(len(cells), np.nan)
+    for position, cell in enumerate(cells):
+        if cell in MISSING_MARKS:
+            continue
+        digits = cell.removesuffix("%")
+        if thousands in digits:
+            grouped = _GROUPED[thousands].fullmatch(digits)
+            digits = digits.replace(thousands, "") if grouped else "?"
+        if not _NUMBER.fullmatch(digits := digits.replace(",", ".")):
+            raise CellError(
+                position,
+                f"the {name} {texts[position]!r:.40} is not a number like the others in its "
+                "column. Correct it, or empty the cell.",
+            )
+        numbers[position] = float(digits) / (100 if cell.endswith("%") else 1)
+    return numbers
+
+
+def _tidy(text: str) -> str:
+    text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if not text.replace(".", "").isdigit():
+        text = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9])|%)", "", text)
+    return _TRUTH.get(text, text)
+
+
+def _decimal_mark(name: str, texts: list[str], cells: list[str], semicolons: bool) -> str:
+    doubtful = None
+    for position, cell in enumerate(cells):
+        last = max(cell.rfind("."), cell.rfind(","))
+        if last < 0:
+            continue
+        mark = cell[last]
+        if not _GROUPED[mark].fullmatch(cell):
+            return mark
+        if cell.count(mark) > 1:
+            return "." if mark == "," else ","
+        # "1,234" is a decimal among semicolons, and "1.234" everywhere else.
+        if doubtful is None and (mark == ",") != semicolons:
+            doubtful = position
+    if doubtful is not None:
+        raise CellError(
+            doubtful,
+            f"the {name} {texts[doubtful]!r} could have a decimal mark or a thousands separator. "
+            "Save the file with commas between cells, decimal points and no thousands separators.",
+        )
+    return "," if semicolons else "."

@@ -1,0 +1,168 @@
+"""Putting rows in order, and deciding which pairs of neighbours are transitions."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast.data.columns import option
+from bmdp_fast.data.table import FILE_SHIFT, Coded, Table
+
+GAPS = ("error", "split", "join")
+SPLIT = 'gaps="split" (--gaps split) to cut the episode there'
+_JOIN = 'gaps="join" (--gaps join)'
+_ISO_DATE = r"\s*\d{4}-\d\d-\d\d"
+
+
+class Ordered(NamedTuple):
+    """Rows sorted by episode and step. `same` and `adjacent` compare each row with the next."""
+
+    table: Table
+    episode_ids: Array
+    same: Array
+    adjacent: Array
+
+
+def number_rows(table: Table, first_row: int = 0) -> Table:
+    """Give a table the episode and step columns that it lacks; `first_row` counts earlier chunks.
+
+    Without episodes, a file is one episode, which flags may cut. Without steps, rows are steps.
+    """
+    columns, files = dict(table.columns), table.places >> FILE_SHIFT << FILE_SHIFT
+    transitions, flagged = "next_context" in table, "terminal" in table or "done" in table
+    if "episode" in table:
+        if not transitions:
+            # Whether a flag is on the last row or the one before differs between authors.
+            columns = {r: column for r, column in columns.items() if r not in ("terminal", "done")}
+    elif flagged or transitions:
+        columns.pop("step", None)
+    elif table.spare and len(table) and ("step" not in table or _are_times(table)):
+        raise ValueError(
+            f"{table.origins[int(files[0]) >> FILE_SHIFT].rsplit(',', 1)[0]} has no episode "
+            f"column. Name it with {option('episode', table.spare[0])}, or pass "
+            f"{option('episode', None)} if all the rows are one episode."
+        )
+    table = replace(table, columns=columns)
+    if "episode" not in table:
+        table = table.adding(episode=files)
+    if "step" not in table:
+        table = table.adding(step=files + np.arange(first_row, first_row + len(table)))
+    return table
+
+
+def _are_times(table: Table) -> bool:
+    column = table.columns["step"]
+    if not isinstance(column, Coded):
+        return column.dtype.kind in "Mm"
+    first = column.values[column.codes[column.codes >= 0][:1]]
+    dated = pd.Series(first.astype(str), dtype=object).str.match(_ISO_DATE).any()
+    return first.dtype.kind in "Mm" or bool(dated)
+
+
+def _step_values(table: Table) -> tuple[Array, bool]:
+    """Return the steps as numbers, and whether they count by one. Dates only give an order."""
+    column = table.columns["step"]
+    if not isinstance(column, Coded) and column.dtype.kind in "iu":
+        return column.astype(np.int64, copy=False), True
+    if not _are_times(table):
+        steps = table.numbers("step")
+        bad, counting = np.isnan(steps), True
+    else:
+        times = column.values if isinstance(column, Coded) else column
+        if times.dtype == object:
+            times = pd.to_datetime(times, format="ISO8601", utc=True, errors="coerce").values
+        times = times[column.codes] if isinstance(column, Coded) else times
+        steps, bad, counting = times.view(np.int64), np.isnat(times), False
+    if bad.any():
+        table.refuse(bad.argmax(), "the step is no number or ISO date. Correct it.")
+    return steps, counting
+
+
+def sort_rows(table: Table) -> Ordered:
+    """Order the rows, refusing any that lack an episode or a step, and any step given twice."""
+    for role in ("episode", "step"):
+        if (missing := table.missing(role)).any():
+            table.refuse(missing.argmax(), f"the {role} is missing. Fill it in, or delete the row.")
+    episode_ids, episodes = table.ids("episode")
+    steps, counting = _step_values(table)
+    same = episodes[1:] == episodes[:-1]
+    if not np.where(same, steps[1:] > steps[:-1], episodes[1:] > episodes[:-1]).all():
+        order = _order(episodes, steps)
+        table, episodes, steps = table.take(order), episodes[order], steps[order]
+        same = episodes[1:] == episodes[:-1]
+        if (twice := same & (steps[1:] == steps[:-1])).any():
+            refuse_repeat(table, int(twice.argmax()) + 1)
+    adjacent = same & (steps[1:] - steps[:-1] == 1) if counting else same
+    return Ordered(table, episode_ids, same, adjacent)
+
+
+def _order(episodes: Ints, steps: Array) -> Ints:
+    """Sort on one key where it fits, which is several times faster than two."""
+    if steps.dtype.kind == "i" and (span := int(steps.max()) - int(steps.min()) + 1) < 2**32:
+        return np.argsort(episodes * np.int64(span) + (steps - steps.min()))
+    return np.lexsort((steps, episodes))
+
+
+def _episode(table: Table, row: int) -> str:
+    return "the episode" if "episode" in table.made else f"episode {table.show('episode', row)}"
+
+
+def refuse_repeat(table: Table, row: int) -> None:
+    """Raise about a step that the rows before it already cover."""
+    row, other = sorted((row, row - 1), key=lambda at: -table.places[at])
+    if "episode" in table.made:
+        mend = f"If the log has several episodes, name their column with {option('episode')}."
+    elif table.places[row] >> FILE_SHIFT != table.places[other] >> FILE_SHIFT:
+        mend = "If each file numbers its own episodes, read them apart and add the results."
+    else:
+        mend = "Delete the repeat, or give each episode an id of its own."
+    step = table.show("step", max(row, other))
+    table.refuse(
+        row, f"{_episode(table, row)} has step {step} twice; see {table.where(other)}. {mend}"
+    )
+
+
+def link_rows(ordered: Ordered, gaps: str, *, known: Array | None = None) -> Array:
+    """Flag each row of a table of steps whose next row is its next context.
+
+    `known` flags the pairs that stand for a run of steps which has been checked before.
+    """
+    table = ordered.table
+    due = ordered.same & ~(table.flags("terminal") | table.flags("done"))[:-1]
+    if known is not None:
+        due &= ~known
+    if gaps == "error" and (apart := due & ~ordered.adjacent).any():
+        _refuse_gap(table, int(apart.argmax()) + 1)
+    linked = due if gaps == "join" else due & ordered.adjacent
+    if (absent := table.missing("context")).any():
+        if gaps != "split":
+            table.refuse(absent.argmax(), f"the context is missing. Fill it in, or pass {SPLIT}.")
+        linked &= ~absent[:-1] & ~absent[1:]
+    if "action" in table and (absent := linked & table.missing("action")[:-1]).any():
+        if gaps != "split":
+            table.refuse(
+                absent.argmax(),
+                f"the action is missing, yet {_episode(table, int(absent.argmax()))} goes on. A "
+                f"row holds the action taken from its context. Fill it in, or pass {SPLIT}.",
+            )
+        linked &= ~absent
+    return np.append(linked, False)[: len(table)]
+
+
+def _refuse_gap(table: Table, row: int) -> None:
+    if "step" not in table.made:
+        problem = (
+            f"{_episode(table, row)} jumps from step {table.show('step', row - 1)} to "
+            f"{table.show('step', row)}. Pass {SPLIT}, or {_JOIN} if the steps only give the order."
+        )
+    elif "episode" in table.made:
+        problem = f"a blank line comes before this one. Pass {SPLIT}, or {_JOIN} to skip it."
+    else:
+        problem = (
+            f"{_episode(table, row)} comes back after {table.where(row - 1)}, and there is no step "
+            f"column. Name one with {option('step')}, or pass {SPLIT}, or {_JOIN} if the rows of "
+            "each episode are in order."
+        )
+    table.refuse(row, problem)

@@ -1,0 +1,249 @@
+"""Columns by role, still as their source spelled them, and the place that each row came from.
+
+Every format is read into this one shape. Cells get their types only when they are used, so what
+stands in the unused action of an episode's last row cannot turn the other actions into text.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast.data import ids as vocabulary
+from bmdp_fast.data.spelling import CellError, parse_ids, parse_numbers
+
+# A place is a file's number, shifted by this much, plus a line or row of that file.
+FILE_SHIFT = 40
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A column as positions in `values`, with -1 for an empty cell."""
+
+    codes: Ints
+    values: Array
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> "Coded":
+        return Coded(self.codes[rows], self.values)
+
+    def compact(self) -> "Coded":
+        """Drop the values that no row holds."""
+        used = np.zeros(len(self.values) + 1, dtype=bool)
+        used[self.codes] = True
+        if used[:-1].all():
+            return self
+        renumbered = np.append(np.cumsum(used[:-1]) - 1, -1).astype(np.int32)
+        return Coded(renumbered[self.codes], self.values[used[:-1]])
+
+
+Column = Array | Coded
+
+
+def coded_text(codes: Ints, texts: Sequence[str], *, trim: bool) -> Coded:
+    """Return a column of text in which blank cells count as empty."""
+    values = np.array([text.strip() for text in texts] if trim else texts, dtype=object)
+    if (blank := values == "").any():
+        codes = np.where(np.append(blank, True)[codes], -1, codes)
+    return Coded(codes.astype(np.int32, copy=False), values)
+
+
+def as_column(name: str, values: Any) -> Column:
+    """Take a Series or an array as a column, without changing the type of any value."""
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        values = values.dt.tz_convert(None)
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "iufbMm":
+        return np.asarray(values)
+    if values.dtype.kind == "S":
+        values = np.char.decode(np.asarray(values))
+    try:
+        codes, distinct = pd.factorize(values)
+    except (TypeError, NotImplementedError):
+        raise TypeError(
+            f"The {name} column must hold one value a row. Discretise vectors first."
+        ) from None
+    distinct = np.asarray(distinct)
+    if distinct.dtype.kind in "OUT":
+        return coded_text(codes, distinct, trim=False)  # type: ignore[arg-type]
+    return Coded(codes.astype(np.int32), distinct)
+
+
+def join_columns(columns: Sequence[Column], *, spelled: bool) -> Column:
+    """Put columns end to end."""
+    if len(columns) == 1:
+        return columns[0]
+    arrays = [column for column in columns if not isinstance(column, Coded)]
+    if len(arrays) == len(columns) and len({array.dtype.kind for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    parts = [c.compact() if isinstance(c, Coded) else Coded(*pd.factorize(c)) for c in columns]
+    values = [part.values for part in parts if len(part.values)] or [parts[0].values]
+    if len({array.dtype for array in values}) > 1:
+        as_text = spelled and any(array.dtype == object for array in values)
+        values = [
+            (array.astype(str) if as_text and array.dtype != object else array).astype(object)
+            for array in values
+        ]
+    merged, distinct = pd.factorize(np.concatenate(values))
+    pieces = np.split(merged, np.cumsum([len(part.values) for part in parts])[:-1])
+    codes = [
+        np.append(piece, -1).astype(np.int32)[part.codes]
+        for piece, part in zip(pieces, parts, strict=True)
+    ]
+    return Coded(np.concatenate(codes), np.asarray(distinct))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some rows of a source.
+
+    Attributes
+    ----------
+    columns : dict
+        By role.
+    places, origins
+        Where each row came from, and the words for each file, such as ``"log.csv, line"``.
+    spelled : bool
+        Whether the cells come from a text file, in which "7" is the integer 7.
+    semicolons : bool
+        Whether semicolons separated them, which goes with decimal commas.
+    spare : tuple
+        Names of the columns that have no role.
+    made : frozenset
+        Roles that the source lacked, and that were numbered from the order of its rows.
+    text : frozenset
+        Roles whose ids are text because of rows that are not in this table.
+    """
+
+    columns: Mapping[str, Column]
+    places: Ints
+    origins: Mapping[int, str]
+    spelled: bool = False
+    semicolons: bool = False
+    spare: tuple[str, ...] = ()
+    made: frozenset[str] = field(default_factory=frozenset)
+    text: frozenset[str] = field(default_factory=frozenset)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.columns
+
+    def take(self, rows: Any) -> "Table":
+        """Return the rows that a mask, a slice or an array of positions picks."""
+        columns = {role: column[rows] for role, column in self.columns.items()}
+        return replace(self, columns=columns, places=self.places[rows])
+
+    def adding(self, **columns: Column) -> "Table":
+        """Return the table with columns that its source lacked."""
+        return replace(self, columns={**self.columns, **columns}, made=self.made | set(columns))
+
+    def where(self, row: Any) -> str:
+        """Say where a row came from."""
+        file, line = divmod(int(self.places[row]), 1 << FILE_SHIFT)
+        return f"{self.origins[file]} {line}"
+
+    def refuse(self, row: Any, problem: str) -> NoReturn:
+        """Raise an error about a row."""
+        raise ValueError(f"{self.where(row)}: {problem}") from None
+
+    def show(self, role: str, row: Any) -> str:
+        """Show a cell in a message."""
+        column = self.columns[role]
+        value = column.values[column.codes[row]] if isinstance(column, Coded) else column[row]
+        return f"{value!s:.60}"
+
+    def missing(self, role: str) -> Array:
+        """Flag the empty cells of a column."""
+        column = self.columns[role]
+        return column.codes < 0 if isinstance(column, Coded) else pd.isna(column)
+
+    def ids(self, *roles: str, rows: Any = slice(None)) -> tuple[Array, Ints]:
+        """Return one vocabulary for some columns with no empty cell, and their codes end to end."""
+        parts = [self.columns[role][rows] for role in roles]
+        column = join_columns(parts, spelled=self.spelled)
+        name, as_text = roles[0], self.spelled and roles[0] in self.text
+        if not isinstance(column, Coded):
+            if column.dtype.kind in "iub" and not as_text:
+                return vocabulary.encode(name, column)
+            column = Coded(*pd.factorize(column))
+        column = column.compact()
+        values = column.values
+        try:
+            if self.spelled and (as_text or values.dtype == object):
+                texts = [str(value) for value in values.tolist()]
+                values = parse_ids(name, texts, len(column), keep_text=as_text)
+            elif values.dtype.kind == "f" and (broken := values != np.floor(values)).any():
+                at = int(broken.argmax())
+                raise CellError(at, f"the {name} {values[at]} is no id. Discretise it first.")
+        except CellError as error:
+            at = np.argmax(column.codes == error.position) % len(parts[0])
+            self.take(rows).refuse(at, error.problem)
+        ids, codes = vocabulary.encode(name, values)
+        return ids, codes[column.codes]
+
+    def numbers(self, role: str) -> Floats:
+        """Return a column as finite floats, with NaN for an empty cell."""
+        column = self.columns[role]
+        values = column.values if isinstance(column, Coded) else column
+        if isinstance(column, Coded) and values.dtype == object:
+            column = column.compact()
+            try:
+                texts = [str(value) for value in column.values]
+                values = parse_numbers(role, texts, semicolons=self.semicolons)
+            except CellError as error:
+                self.refuse(np.argmax(column.codes == error.position), error.problem)
+        if values.dtype.kind not in "iufb":
+            raise TypeError(f"The {role} column must hold real numbers, got {values.dtype}.")
+        numbers = values.astype(np.float64)
+        if isinstance(column, Coded):
+            numbers = np.append(numbers, np.nan)[column.codes]
+        if (infinite := np.isinf(numbers)).any():
+            self.refuse(infinite.argmax(), f"the {role} is infinite. Correct it.")
+        return numbers
+
+    def flags(self, role: str) -> Array:
+        """Return a column of yes and no. A column that is absent says no, as an empty cell does."""
+        if role not in self:
+            return np.zeros(len(self), dtype=bool)
+        numbers = np.nan_to_num(self.numbers(role))
+        if (bad := (numbers != 0) & (numbers != 1)).any():
+            value = self.show(role, bad.argmax())
+            self.refuse(bad.argmax(), f"the {role} flag must be 0, 1, true or false, got {value}.")
+        return numbers == 1
+
+
+def join_tables(tables: Sequence[Table]) -> Table:
+    """Put tables with the same roles end to end."""
+    tables = [table for table in tables if len(table)] or tables[:1]
+    first = tables[0]
+    for table in tables[1:]:
+        check_alike(first, table)
+    if len(tables) == 1:
+        return first
+    spelled = all(table.spelled for table in tables)
+    return replace(
+        first,
+        columns={
+            role: join_columns([table.columns[role] for table in tables], spelled=spelled)
+            for role in first.columns
+        },
+        places=np.concatenate([table.places for table in tables]),
+        origins={file: words for table in tables for file, words in table.origins.items()},
+    )
+
+
+def check_alike(first: Table, other: Table) -> None:
+    """Refuse parts of a log that do not have the same columns, or mix text files with others."""
+    ours, theirs = (sorted(table.columns.keys() - table.made) for table in (first, other))
+    if ours != theirs or first.spelled != other.spelled:
+        other.refuse(
+            0,
+            f"the format or the columns here ({', '.join(theirs)}) differ from those at "
+            f"{first.where(0)} ({', '.join(ours)}). Read the two apart, and add the results.",
+        )
