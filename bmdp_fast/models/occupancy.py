@@ -14,12 +14,13 @@ from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.policies import check_policy
 
 
-def check_block_mdp(model: Any) -> None:
-    """Raise unless `model` has latent states."""
+def check_block_mdp(model: Any) -> BlockMDP:
+    """Return `model` if it has latent states."""
     if not isinstance(model, BlockMDP):
         raise TypeError(
             f"model must be a BlockMDP, such as a decoder's model_, got {type(model).__name__}."
         )
+    return model
 
 
 def policy_stages(policy: Any, n_contexts: int, n_actions: int, horizon: int | None) -> Array:

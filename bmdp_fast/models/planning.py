@@ -1,0 +1,215 @@
+"""Optimal policies, and the values of given ones.
+
+In a Block MDP the value of what follows an action depends on the context only through its state:
+
+    Q(x, a) = r(x, a) + discount * sum over t of p(t | f(x), a) * U(t)
+    U(t)    = sum over the contexts y of state t of q(y | t) * V(y)
+
+So a step of backward induction costs O(nA + S^2 A), and a round of policy iteration adds one
+S x S solve. In a tabular MDP a step costs one pass over the possible transitions.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bmdp_fast._support.progress import progress_bar
+from bmdp_fast._support.threads import single_threaded, thread_map
+from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.models.bellman import decisions, evaluate, optimise
+from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.models.dynamics import Model, dynamics_of
+from bmdp_fast.models.held_out import HeldOut
+from bmdp_fast.models.objective import Objective, check_criterion
+from bmdp_fast.models.occupancy import policy_stages
+from bmdp_fast.models.plans import Plan
+from bmdp_fast.models.support import action_costs, count_support
+
+
+@single_threaded()
+def plan(
+    model: Model,
+    rewards: Any,
+    *,
+    horizon: int | None = None,
+    discount: float | None = None,
+    counts: Any = None,
+    min_count: int = 0,
+    penalty: float = 0.0,
+    held_out: Episodes | None = None,
+) -> Plan:
+    """Return the policy of the highest expected return in a model.
+
+    Parameters
+    ----------
+    model : BlockMDP or TabularMDP
+    rewards : array, DataFrame or Series
+        ``rewards[x, a]``, ``rewards[x]``, or with a horizon ``rewards[h, x, a]``. A frame, with a
+        row a context and a column an action, is aligned by id. Terminal contexts pay nothing.
+    horizon : int, optional
+        The number of decisions.
+    discount : float, optional
+        The weight of each step against the one before. Give it, `horizon`, or both.
+    counts : TransitionCounts or Episodes, optional
+        What the model was fitted to. The plan then reports the data behind each choice: the
+        transitions of that action from the context's state, or in a `TabularMDP` the context.
+    min_count : int
+        Bar actions with fewer transitions behind them, unless none there has more.
+    penalty : float
+        Choose as if each reward were lower by ``penalty / sqrt(1 + transitions)``.
+    held_out : Episodes, optional
+        Episodes that the model has not seen, on which to check its promise. Rewards revealed in
+        them are taken as fresh observations of `rewards`, unless those change with the step.
+
+    Returns
+    -------
+    Plan
+        With the action codes in `policy` and the expected return in `value`.
+
+    Examples
+    --------
+    >>> stay, swap = np.eye(2), np.eye(2)[::-1]
+    >>> model = BlockMDP([stay, swap], decoding=[0, 0, 1])
+    >>> found = plan(model, [0, 0, 1], discount=0.9)
+    >>> found.policy, round(found.value, 3)
+    (array([1, 1, 0], dtype=int32), 9.333)
+    """
+    planner = _Planner(model, counts, min_count, penalty, held_out)
+    return planner.solve(Objective(model, rewards, horizon, discount))
+
+
+@single_threaded()
+def plan_many(
+    model: Model,
+    rewards: Iterable[Any],
+    *,
+    horizon: int | None = None,
+    discount: float | None = None,
+    counts: Any = None,
+    min_count: int = 0,
+    penalty: float = 0.0,
+    held_out: Episodes | None = None,
+    progress: bool = False,
+    n_jobs: int | None = 1,
+) -> list[Plan]:
+    """Return a plan for each of several reward functions, sharing the work on model and data.
+
+    Parameters
+    ----------
+    model, horizon, discount, counts, min_count, penalty
+        As in `plan`.
+    rewards : iterable
+        Rewards as `plan` takes them, such as an array [k, x, a] or a list of frames.
+    held_out : Episodes, optional
+        As in `plan`, but only their transitions are used.
+    progress : bool
+    n_jobs : int
+        Threads, each planning one reward function at a time.
+
+    Examples
+    --------
+    >>> model = BlockMDP([np.eye(2), np.eye(2)[::-1]], decoding=[0, 1])
+    >>> [found.policy.tolist() for found in plan_many(model, np.eye(2), discount=0.9)]
+    [[0, 1], [1, 0]]
+    """
+    if isinstance(rewards, pd.DataFrame | dict) or not np.iterable(rewards):
+        raise TypeError(
+            f"rewards must be a sequence of reward functions, got {type(rewards).__name__}. "
+            "For a single one use plan."
+        )
+    check_criterion(horizon, discount)
+    if isinstance(held_out, Episodes):
+        held_out = held_out._replace(rewards=None)
+    planner, functions = _Planner(model, counts, min_count, penalty, held_out), list(rewards)
+    with progress_bar(progress, "Planning", total=len(functions), unit="plan") as advance:
+
+        def solve(function: Any) -> Plan:
+            found = planner.solve(Objective(model, function, horizon, discount))
+            advance(1)
+            return found
+
+        return thread_map(solve, functions, n_jobs)
+
+
+@single_threaded()
+def evaluate_policy(
+    model: Model,
+    policy: Any,
+    rewards: Any,
+    *,
+    horizon: int | None = None,
+    discount: float | None = None,
+) -> float:
+    """Return the expected return of a policy from ``model.initial``.
+
+    Parameters
+    ----------
+    model, rewards, horizon, discount
+        As in `plan`.
+    policy : array or None
+        Integers are action codes, [x] or [h, x]. Floats are probabilities, [x, a] or [h, x, a].
+        None is uniform.
+
+    Examples
+    --------
+    >>> model = BlockMDP([np.eye(2), np.eye(2)[::-1]], decoding=[0, 1], initial=[1, 0])
+    >>> evaluate_policy(model, [1, 0], [0, 1], horizon=5)
+    4.0
+    >>> evaluate_policy(model, np.full((2, 2), 0.5), [0, 1], horizon=5)
+    2.0
+    """
+    dynamics = dynamics_of(model)
+    objective = Objective(model, rewards, horizon, discount)
+    stages = policy_stages(policy, model.n_contexts, model.n_actions, objective.horizon)
+    return float(model.initial @ evaluate(dynamics, objective, stages))
+
+
+class _Planner:
+    """The part of planning that does not depend on the rewards."""
+
+    def __init__(
+        self, model: Model, counts: Any, min_count: int, penalty: float, held_out: Episodes | None
+    ) -> None:
+        self.dynamics = dynamics_of(model)
+        self.support = None if counts is None else count_support(self.dynamics, counts)
+        self.costs = action_costs(self.support, min_count, penalty)
+        self.penalised = penalty > 0
+        self.held_out = None if held_out is None else HeldOut(self.dynamics, held_out)
+
+    def solve(self, objective: Objective) -> Plan:
+        dynamics, model = self.dynamics, self.dynamics.model
+        policy, values, n_iter, converged = optimise(dynamics, objective, self.costs)
+        if self.penalised:
+            values = evaluate(dynamics, objective, np.atleast_2d(policy))
+        evidence: dict[str, Any] = {}
+        if self.support is not None:
+            taken = decisions(dynamics, objective, policy)
+            evidence |= {
+                "unseen_share": float(taken[self.support.own == 0].sum() / (taken.sum() or 1)),
+                "_groups": dynamics.groups,
+                "_own_counts": self.support.own,
+                "_pooled_counts": self.support.pooled,
+            }
+        if self.held_out is not None:
+            estimate = self.held_out.estimate(objective, policy)
+            evidence |= {
+                "held_out_value": estimate.value,
+                "held_out_error": estimate.error,
+                "logged_value": estimate.logged_value,
+                "misfit": self.held_out.misfit if isinstance(model, BlockMDP) else None,
+            }
+        return Plan._from_fields(
+            policy=policy,
+            value=float(model.initial @ values),
+            values=values,
+            horizon=objective.horizon,
+            discount=objective.discount,
+            n_iter=n_iter,
+            converged=converged,
+            context_ids=model.context_ids,
+            action_ids=model.action_ids,
+            terminal_contexts=model.terminal_contexts,
+            **evidence,
+        )
