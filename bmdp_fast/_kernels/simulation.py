@@ -52,6 +52,16 @@ def draw(table: AliasTable, group: int, chance: float) -> int:
     return outcomes[slot, np.uint64(position - whole >= thresholds[slot])]
 
 
+@lean_inline
+def _choose(chances: Floats, chance: float) -> int:
+    """Draw an action; if rounding leaves `chance` unspent, the last possible one."""
+    action = 0
+    for candidate in range(len(chances)):
+        action = candidate if (chances[candidate] > 0) & (chance >= 0) else action
+        chance -= chances[candidate]
+    return action
+
+
 @lean_kernel
 def simulate_block(
     initial: AliasTable,
@@ -66,31 +76,48 @@ def simulate_block(
     steps: tuple[int, int],
     contexts: Ints,
     actions: Ints,
+    scratch: tuple[Ints, Ints, Ints, Floats],
 ) -> None:
     """Fill a block of `contexts` and `actions`, whose earlier steps are already there.
 
     The policy is `choices` [h, x] or `chances` [h, x, a], whichever is not empty, or else uniform.
     """
     n_states = len(emissions[0]) - 1
-    for episode in range(episodes[0], episodes[1]):
-        stream = scramble(seed, episode)
-        if steps[0] == 0:
-            contexts[episode, 0] = draw(initial, 0, uniform(stream, 0))
-        context = contexts[episode, steps[0]]
-        state = decoding[context]
+    streams, states, slots, parts = scratch
+    offsets, thresholds, outcomes = emissions
+    # Episodes advance in teams, a stage at a time, so their waits for memory overlap.
+    for leader in range(episodes[0], episodes[1], len(states)):
+        team = np.uint64(min(len(states), episodes[1] - leader))
+        seen, taken = contexts[leader:], actions[leader:]
+        for member in range(team):
+            streams[member] = scramble(seed, leader + np.int64(member))
+            if steps[0] == 0:
+                seen[member, 0] = draw(initial, 0, uniform(streams[member], 0))
+        for member in range(team):
+            states[member] = decoding[np.uint64(seen[member, steps[0]])]
         for step in range(steps[0], steps[1]):
-            chance = uniform(stream, 3 * step + 1)
-            if len(choices):
-                action = np.int64(choices[min(step, len(choices) - 1), context])
-            elif len(chances):
-                stage, action = min(step, len(chances) - 1), np.int64(0)
-                for candidate in range(n_actions):
-                    if chances[stage, context, candidate] > 0 and chance >= 0:
-                        action = np.int64(candidate)
-                    chance -= chances[stage, context, candidate]
-            else:
-                action = np.int64(chance * n_actions)
-            state = draw(transitions, action * n_states + state, uniform(stream, 3 * step + 2))
-            context = draw(emissions, state, uniform(stream, 3 * step + 3))
-            actions[episode, step] = action
-            contexts[episode, step + 1] = context
+            now, later = np.uint64(step), np.uint64(step + 1)
+            for member in range(team):
+                chance = uniform(streams[member], 3 * step + 1)
+                if len(choices):
+                    action = np.int64(choices[min(step, len(choices) - 1), seen[member, now]])
+                elif len(chances):
+                    action = _choose(
+                        chances[min(step, len(chances) - 1), seen[member, now]], chance
+                    )
+                else:
+                    action = np.int64(chance * n_actions)
+                taken[member, now] = action
+                slots[member] = action * n_states + states[member]
+            for member in range(team):
+                chance = uniform(streams[member], 3 * step + 2)
+                states[member] = draw(transitions, slots[member], chance)
+            for member in range(team):
+                state = np.uint64(states[member])
+                size = offsets[state + np.uint64(1)] - offsets[state]
+                position = uniform(streams[member], 3 * step + 3) * size
+                slots[member] = offsets[state] + np.int64(position)
+                parts[member] = position - np.int64(position)
+            for member in range(team):
+                slot = np.uint64(slots[member])
+                seen[member, later] = outcomes[slot, np.uint64(parts[member] >= thresholds[slot])]

@@ -1,5 +1,6 @@
 """Simulation of a Block MDP."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from bmdp_fast.models.block_mdp import BlockMDP
 
 BLOCK = 2**18  # Steps in one kernel call.
+TEAM = 64  # Episodes that advance together.
 MAX_STEPS = 2**33  # 64 GiB of contexts and actions.
 
 
@@ -65,10 +67,14 @@ def simulate(
     shared = *model_tables(model), model.decoding, model.n_actions, choices, chances, seed
     contexts = np.empty((n_episodes, n_steps + 1), np.int32)
     actions = np.empty((n_episodes, n_steps), np.int32)
-    groups = spans(n_episodes, max(BLOCK // (n_steps + 1), 1))
-    for steps in spans(n_steps, BLOCK) or [(0, 0)]:
-        blocks = [(*shared, group, steps, contexts, actions) for group in groups]
-        thread_map(lambda block: simulate_block(*block), blocks, n_jobs)
+    groups = spans(n_episodes, max(BLOCK // (n_steps + 1), TEAM))
+
+    def fill(steps: tuple[int, int], group: tuple[int, int]) -> None:
+        scratch = tuple(np.empty(TEAM, kind) for kind in (np.uint64, np.int64, np.int64, float))
+        simulate_block(*shared, group, steps, contexts, actions, scratch)  # type: ignore[arg-type]
+
+    for steps in spans(n_steps, BLOCK // TEAM) or [(0, 0)]:
+        thread_map(partial(fill, steps), groups, n_jobs)
 
     offsets = (n_steps + 1) * np.arange(n_episodes + 1)
     if len(model.terminal_contexts):

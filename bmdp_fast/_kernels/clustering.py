@@ -1,0 +1,47 @@
+"""Weighted k-means and k-medians.
+
+scikit-learn has no k-medians, and the fixed cost of its k-means exceeds a whole small fit.
+"""
+
+import numpy as np
+
+from bmdp_fast._kernels.jit import fast_kernel
+from bmdp_fast._kernels.types import Floats, Ints
+
+
+@fast_kernel
+def assign(
+    points: Floats, centres: Floats, manhattan: bool, labels: Ints, distances: Floats
+) -> None:
+    """Find each point's nearest centre, in l1 or squared l2 distance."""
+    for point in range(len(points)):
+        nearest, least = 0, np.float32(np.inf)
+        for centre in range(len(centres)):
+            distance = np.float32(0)
+            for axis in range(points.shape[1]):
+                gap = abs(points[point, axis] - centres[centre, axis])
+                distance += gap if manhattan else gap * gap
+            if distance < least:
+                nearest, least = centre, distance
+        labels[point], distances[point] = nearest, least
+
+
+@fast_kernel
+def move_to_medians(
+    order: Ints, ordered: Floats, weights: Floats, labels: Ints, halves: Floats, centres: Floats
+) -> None:
+    """Set each centre to its points' weighted median along every axis.
+
+    `order` and `ordered` [axis, rank] are the points and their values, sorted along each axis.
+    `halves[0]` holds half of each cluster's weight, and `halves[1]` is scratch.
+    """
+    missing = halves[1]
+    for axis in range(len(order)):
+        for cluster in range(len(centres)):
+            missing[cluster] = halves[0, cluster]
+        for rank in range(order.shape[1]):
+            point = np.uint64(order[axis, rank])
+            cluster = labels[point]
+            kept = centres[cluster, axis]
+            centres[cluster, axis] = ordered[axis, rank] if missing[cluster] > 0 else kept
+            missing[cluster] -= weights[point]

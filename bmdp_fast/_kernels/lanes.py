@@ -1,0 +1,67 @@
+"""Arithmetic on four doubles at once, for loops too short for the compiler to vectorise well.
+
+A vectorised loop of unknown length starts with tests for aliasing and ends with a scalar
+remainder, which cost more than a dozen multiplications do. Rows padded to a multiple of `LANES`
+need neither. Positions are flat indices into C-contiguous float64 arrays, and are not checked.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from bmdp_fast._kernels.types import Floats
+
+LANES = 4
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_FLAGS = ("contract",)
+
+
+def aligned_zeros(n_rows: int, width: int) -> Floats:
+    """Return zeros that start on a cache line, so that no group of lanes straddles two."""
+    store = np.zeros(n_rows * width + 7)
+    skip = -store.__array_interface__["data"][0] % 64 // 8
+    return store[skip : skip + n_rows * width].reshape(n_rows, width)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, position: int) -> Any:
+    """Point at the lanes named by an array argument and the index that follows it."""
+    array = context.make_array(signature.args[position])(context, builder, arguments[position])
+    return builder.bitcast(builder.gep(array.data, [arguments[position + 1]]), _VECTOR.as_pointer())
+
+
+def _are_flat_doubles(*arrays: Any) -> bool:
+    return all(array.layout == "C" and array.dtype == types.float64 for array in arrays)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def add_scaled(_: Any, out: Any, at: Any, source: Any, start: Any, scale: Any) -> Any:
+    """``out.flat[at : at + 4] += scale * source.flat[start : start + 4]``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, origin = (_pointer(context, builder, signature, arguments, i) for i in (0, 2))
+        factor = ir.Constant(_VECTOR, ir.Undefined)
+        for lane in range(LANES):
+            factor = builder.insert_element(factor, arguments[4], ir.IntType(32)(lane))
+        product = builder.fmul(factor, builder.load(origin, align=8), flags=_FLAGS)
+        total = builder.fadd(builder.load(target, align=8), product, flags=_FLAGS)
+        builder.store(total, target, align=8)
+
+    signature = types.void(out, types.intp, source, types.intp, types.float64)
+    return (signature, generate) if _are_flat_doubles(out, source) else None
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def dot(_: Any, first: Any, at: Any, second: Any, start: Any) -> Any:
+    """``first.flat[at : at + 4] @ second.flat[start : start + 4]``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = (_pointer(context, builder, signature, arguments, i) for i in (0, 2))
+        product = builder.fmul(*(builder.load(pointer, align=8) for pointer in pointers))
+        a, b, c, d = (builder.extract_element(product, ir.IntType(32)(i)) for i in range(LANES))
+        return builder.fadd(builder.fadd(a, c), builder.fadd(b, d))
+
+    signature = types.float64(first, types.intp, second, types.intp)
+    return (signature, generate) if _are_flat_doubles(first, second) else None

@@ -1,0 +1,94 @@
+"""From labels to a model and its likelihood, and between the users' state numbers and ours."""
+
+from typing import Any
+
+import numpy as np
+
+from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._support.arguments import check_codes, check_shape
+from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.ids import lookup
+from bmdp_fast.decoding import flows as flow
+from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.models.block_mdp import BlockMDP
+
+UNSEEN = 0.5  # Imaginary arrivals at every context.
+
+
+def public_order(graph: Graph, size: int) -> Ints:
+    """Return our states in the order that users see: the terminal ones last."""
+    return np.roll(np.arange(size), -graph.first)
+
+
+def public_labels(graph: Graph, labels: Ints, size: int) -> Ints:
+    """Return labels as users see them, with -1 for a context in no transition."""
+    known = graph.visits > 0
+    known[graph.terminal] = True
+    return np.where(known, (labels.astype(np.int64) - graph.first) % size, -1)
+
+
+def check_labels(graph: Graph, name: str, labels: Any) -> tuple[Ints, int]:
+    """Return our labels and their size, from a user's that cover every context in a transition."""
+    given = check_codes(name, labels, graph.n_contexts, low=-1)
+    check_shape(name, given, (graph.n_contexts,), meaning="one a context")
+    states = given[graph.free]
+    if (states < 0).any():
+        context = graph.counts.context_ids[graph.free[states.argmin()]]
+        raise ValueError(f"{name} gives no state to context {context}, which is in a transition.")
+    size = graph.check_states(int(states.max(initial=0)) + 1)
+    return graph.labels(states), size
+
+
+def fill_empty_states(graph: Graph, labels: Ints, size: int, posteriors: Floats) -> None:
+    """Give each empty state the context likeliest to belong there, of those that can be spared."""
+    sizes = np.bincount(labels[graph.free], minlength=size)
+    for state in graph.first + np.flatnonzero(sizes[graph.first :] == 0):
+        spare = graph.free[sizes[labels[graph.free]] > 1]
+        context = spare[posteriors[spare, state].argmax()]
+        sizes[labels[context]] -= 1
+        labels[context], sizes[state] = state, 1
+
+
+def plug_in(
+    graph: Graph, labels: Ints, size: int, *, smooth: bool = True, flows: Floats | None = None
+) -> BlockMDP:
+    """Estimate p, q and the initial distribution, from the labels' own `flows` unless given.
+
+    q counts arrivals only, since first contexts come from the initial distribution.
+    """
+    counts = graph.counts
+    flows = graph.flows(labels, size) if flows is None else flows
+    transitions = flow.smoothed(flows, flow.marginal_gain(flows)[1])
+    arrivals = graph.arrivals + UNSEEN
+    if not smooth:
+        rows = flows.sum(axis=2, keepdims=True)
+        np.divide(flows, rows, out=transitions, where=rows > 0)
+        arrivals = graph.arrivals + (np.bincount(labels, graph.arrivals, size) == 0)[labels]
+    order = public_order(graph, size)
+    # Counts without episodes have no first contexts, so the departures stand in for them.
+    starts = counts.starts if counts.starts.any() else graph.visits - graph.arrivals
+    return BlockMDP(
+        transitions[:, order][:, :, order],
+        np.argsort(order)[labels],
+        arrivals / np.bincount(labels, arrivals)[labels],
+        starts / starts.sum(),
+        terminal_contexts=counts.terminal_contexts,
+        context_ids=counts.context_ids,
+        action_ids=counts.action_ids,
+    )
+
+
+def known_transitions(model: BlockMDP, counts: TransitionCounts) -> tuple[Ints, Ints, Ints, Ints]:
+    """Return the entries of `counts` in the model's codes, without those it has no code for."""
+    sources, actions, targets, weights = counts._entries()
+    codes = lookup(model.context_ids, "context_ids", counts.context_ids)
+    sources, targets = codes[sources], codes[targets]
+    actions = lookup(model.action_ids, "action_ids", counts.action_ids)[actions]
+    known = (sources >= 0) & (actions >= 0) & (targets >= 0)
+    return sources[known], actions[known], targets[known], weights[known]
+
+
+def probabilities(model: BlockMDP, sources: Ints, actions: Ints, targets: Ints) -> Floats:
+    """Return P(target | source, action) for arrays of codes."""
+    states = model.decoding
+    return model.transitions[actions, states[sources], states[targets]] * model.emissions[targets]

@@ -1,0 +1,44 @@
+"""The joint spectral start: one SVD of every action's counts and their transposes, side by side."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from bmdp_fast._kernels.types import Ints
+from bmdp_fast.decoding.clustering import cluster
+from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.linalg.svd import truncated_svd
+
+
+def memory_needed(graph: Graph, n_states: int) -> int:
+    """Return about the bytes that the start takes."""
+    columns = 2 * min(graph.n_edges, graph.n_actions * graph.n_contexts)
+    return 80 * graph.n_edges + 8 * (n_states + 2) * (3 * columns + 6 * graph.n_contexts)
+
+
+def joint_matrix(graph: Graph) -> sp.csr_array:
+    """Return the matrix with a row a free context, and a column a neighbour and channel in use.
+
+    Square roots tame repeated transitions. Scaling by (degree + mean degree)^-1/2 keeps both hubs
+    and rare contexts from taking singular vectors for themselves.
+    """
+    halves = []
+    for indptr, neighbours, actions, counts in graph.edges:
+        cells = actions.astype(np.int64) * graph.n_contexts + neighbours
+        if graph.n_actions * graph.n_contexts > 2 * len(cells):
+            cells = np.unique(cells, return_inverse=True)[1]
+        halves.append(sp.csr_array((np.sqrt(counts, dtype=np.float64), cells, indptr)))
+    matrix = sp.hstack(halves, format="csr")[graph.free]
+    rows, columns = matrix.sum(axis=1), matrix.sum(axis=0)
+    matrix.data *= np.repeat((rows + rows.mean()) ** -0.5, np.diff(matrix.indptr))
+    matrix.data *= ((columns + columns[columns > 0].mean()) ** -0.5)[matrix.indices]
+    return matrix
+
+
+def joint_start(graph: Graph, n_states: int, solver: str, rng: np.random.Generator) -> Ints:
+    """Cluster the leading left singular vectors, scaled to unit rows, weighting by visits."""
+    matrix = joint_matrix(graph)
+    rank = min(n_states, *matrix.shape)
+    points = truncated_svd(matrix, rank, solver=solver, tol=1e-2, random_state=rng).left
+    points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
+    weights = graph.visits[graph.free].astype(np.float64)
+    return graph.labels(cluster(points, weights, n_states, rng, manhattan=False, n_init=2))

@@ -1,0 +1,186 @@
+"""The decoding paper's Algorithms 1 and 2, stage by stage.
+
+``LatentStateDecoder(method="spectral")`` runs, in effect::
+
+    rows = embed(trim(counts), n_states)
+    labels = reassign(counts, k_medians(rows, n_states))
+    model = estimate_model(counts, labels)
+
+Reference: Y. Jedra, J. Lee, A. Proutiere and S.-Y. Yun, "Nearly optimal latent state decoding in
+block MDPs", AISTATS 2023.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from numpy.typing import ArrayLike
+
+from bmdp_fast._kernels.lanes import padded
+from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._support.arguments import check_floats, check_integer
+from bmdp_fast._support.seeds import Seed, as_generator
+from bmdp_fast._support.threads import single_threaded, thread_map
+from bmdp_fast.data.counts import TransitionCounts, as_counts
+from bmdp_fast.data.trimming import TrimmingWarning, trimmed_contexts, trimmed_matrices
+from bmdp_fast.decoding import flows as flow
+from bmdp_fast.decoding.clustering import cluster
+from bmdp_fast.decoding.descent import Labelling, best_states, score_table
+from bmdp_fast.decoding.estimation import check_labels, plug_in, public_labels
+from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.linalg.svd import DENSE_SIDE, truncated_svd
+from bmdp_fast.models.block_mdp import BlockMDP
+
+__all__ = ["TrimmingWarning", "embed", "estimate_model", "k_medians", "reassign", "trim"]
+
+MAX_FULL_CELLS = 2**21  # Of the n x 2nA matrix; above this its factors stand in for it.
+MAX_FACTOR_CELLS = 2**31
+
+
+def trim(counts: TransitionCounts, *, max_trimmed: float = 0.1) -> list[sp.csr_array]:
+    """Return each action's counts without its busiest contexts (Algorithm 1, lines 2 to 4).
+
+    The paper's rule removes every context once there is at most one transition a context and
+    action. So the removed contexts' departures are capped at the share `max_trimmed` of an
+    action's, with a `TrimmingWarning` when the cap binds.
+    """
+    return trimmed_matrices(as_counts(counts), max_trimmed=max_trimmed)
+
+
+@single_threaded()
+def embed(
+    matrices: Sequence[Any],
+    n_states: int,
+    *,
+    svd_solver: str = "auto",
+    random_state: Seed = None,
+    n_jobs: int | None = 1,
+) -> Floats:
+    """Return a row a context: the rank-S approximations and their transposes (lines 5 to 7).
+
+    That matrix is n x 2nA. Above 2^21 cells its factors, U Sigma and V Sigma of each action, are
+    returned instead. Their n x 2AS rows have the same Euclidean distances, but other l1 ones.
+    """
+    shapes = sorted({np.shape(matrix) for matrix in matrices})
+    if len(shapes) != 1 or len(shapes[0]) != 2 or shapes[0][0] != shapes[0][1]:
+        raise ValueError(f"matrices must be square and of one shape, got shapes {shapes}.")
+    n, n_actions = shapes[0][0], len(matrices)
+    n_states = check_integer("n_states", n_states, at_most=n)
+    full = 2 * n * n * n_actions <= MAX_FULL_CELLS
+    check_integer(
+        "2 * contexts * actions * n_states", 2 * n * n_actions * n_states, at_most=MAX_FACTOR_CELLS
+    )
+    rows = np.empty((n, 2, n_actions, n if full else n_states), np.float32)
+    streams = as_generator(random_state).spawn(n_actions)
+
+    def approximate(action: int) -> None:
+        left, values, right, _ = truncated_svd(
+            matrices[action], n_states, solver=svd_solver, tol=1e-4, random_state=streams[action]
+        )
+        rows[:, 1, action] = left * values @ right.T if full else left * values
+        rows[:, 0, action] = rows[:, 1, action].T if full else right * values
+
+    thread_map(approximate, range(n_actions), n_jobs)
+    return rows.reshape(n, -1)
+
+
+def k_medians(
+    rows: ArrayLike, n_states: int, *, n_init: int = 5, random_state: Seed = None
+) -> Ints:
+    """Cluster the l1-normalised rows, each weighted by its norm (lines 8 and 9, equation 61).
+
+    The best of `n_init` runs is kept. Rows of zeros get state 0, as in the paper.
+    """
+    points = np.asarray(rows)
+    if points.dtype != np.float32 or not np.isfinite(points).all():
+        points = check_floats("rows", points)
+    if points.ndim != 2 or not points.size:
+        raise ValueError(f"rows must be a matrix with a row a context, got shape {points.shape}.")
+    n_states = check_integer("n_states", n_states, at_most=len(points))
+    norms = np.abs(points).sum(axis=1)
+    used = norms > 1e-6 * norms.max()  # Smaller rows are the SVD's rounding error.
+    labels = np.zeros(len(points), np.int64)
+    if used.any():
+        labels[used] = cluster(
+            points[used] / norms[used, None],
+            norms[used],
+            n_states,
+            as_generator(random_state),
+            manhattan=True,
+            n_init=check_integer("n_init", n_init),
+        )
+    return labels
+
+
+def reassign(
+    counts: TransitionCounts,
+    labels: ArrayLike,
+    *,
+    n_rounds: int | None = None,
+    n_jobs: int | None = 1,
+) -> Ints:
+    """Move all contexts at once to their likeliest states, `n_rounds` times (Algorithm 2).
+
+    The default is the paper's floor(log nA) rounds. Each row of p is smoothed by one imaginary
+    transition, since a zero count would forbid a state for good. A context in no transition gets
+    -1, and terminal contexts get states of their own.
+    """
+    graph = Graph(as_counts(counts), n_jobs)
+    start, size = check_labels(graph, "labels", labels)
+    return public_labels(graph, improve(graph, start, size, n_rounds, n_jobs).labels, size)
+
+
+def estimate_model(counts: TransitionCounts, labels: ArrayLike, *, smooth: bool = True) -> BlockMDP:
+    """Return the plug-in estimates of p and q (equation 5).
+
+    With `smooth` False they are plain frequencies, except that a row with no data is smoothed,
+    where the paper sets it to zero.
+    """
+    graph = Graph(as_counts(counts))
+    states, size = check_labels(graph, "labels", labels)
+    return plug_in(graph, states, size, smooth=smooth)
+
+
+def improve(
+    graph: Graph, labels: Ints, size: int, n_rounds: int | None, n_jobs: int | None
+) -> Labelling:
+    """Do the work of `reassign`."""
+    if n_rounds is None:
+        n_rounds = max(math.floor(math.log(graph.n_contexts * graph.n_actions)), 1)
+    labels, pieces = labels.copy(), graph.pieces(graph.free, 2**20)
+    scores = np.zeros((graph.n_contexts, padded(size)), np.float32)
+    flows = graph.flows(labels, size, n_jobs)
+    rounds, settled = 0, False
+    while rounds < check_integer("n_rounds", n_rounds) and not settled:
+        best = best_states(graph, pieces, labels, score_table(flows), scores, n_jobs)
+        rounds, settled = rounds + 1, np.array_equal(best, labels[graph.free])
+        if not settled:
+            labels[graph.free] = best
+            flows = graph.flows(labels, size, n_jobs)
+        graph.tick(1)
+    return Labelling(labels, flows, flow.gain(flows), scores, rounds, settled)
+
+
+def initial_labels(
+    graph: Graph, n_states: int, svd_solver: str, rng: np.random.Generator, n_jobs: int | None
+) -> Ints:
+    """Run Algorithm 1."""
+    counts = graph.counts
+    matrices: Any
+    if (
+        counts.n_contexts <= DENSE_SIDE
+        and counts.n_actions * counts.n_contexts**2 <= MAX_FULL_CELLS
+    ):
+        # Building sparse matrices would take longer than all the arithmetic.
+        sources, actions, targets, weights = counts._entries()
+        kept = ~trimmed_contexts(counts, 0.1)
+        matrices = np.zeros((counts.n_actions, counts.n_contexts, counts.n_contexts))
+        matrices[actions, sources, targets] = (
+            weights * kept[actions, sources] * kept[actions, targets]
+        )
+    else:
+        matrices = trim(counts)
+    rows = embed(matrices, n_states, svd_solver=svd_solver, random_state=rng, n_jobs=n_jobs)
+    return graph.labels(k_medians(rows[graph.free], n_states, random_state=rng))

@@ -1,0 +1,65 @@
+"""Starting from labels that are already known for some of the contexts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.optimize import linear_sum_assignment
+
+from bmdp_fast._kernels.lanes import padded
+from bmdp_fast._kernels.types import Ints
+from bmdp_fast._support.arguments import check_codes, check_shape
+from bmdp_fast.data.ids import lookup, preview
+from bmdp_fast.decoding.descent import best_states, climb, score_table
+from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.decoding.matching import overlaps
+from bmdp_fast.decoding.search import HIGH_DOUBT, MIN_DOUBT, Search
+from bmdp_fast.decoding.solution import IMPOSSIBLE, Solution, assess
+
+SPREAD_ROUNDS = 3
+
+
+def given_states(graph: Graph, init: Any) -> Ints:
+    """Return the state that `init` gives each free context, or -1."""
+    ids = graph.counts.context_ids
+    if isinstance(init, Mapping | pd.Series):
+        init = pd.Series(init)
+        codes = lookup(ids, "init's index", init.index)
+        states = np.full(len(ids), -1, np.int32)
+        states[codes[codes >= 0]] = check_codes("init", init, 2**15, low=-1)[codes >= 0]
+    else:
+        states = check_codes("init", init, 2**15, low=-1)
+        check_shape("init", states, ids.shape, meaning="one a context; or pass a Series by id")
+    if (states[graph.free] < 0).all():
+        raise ValueError(f"init gives a state to none of the contexts, which are {preview(ids)}.")
+    return states[graph.free]
+
+
+def spread(graph: Graph, states: Ints, size: int) -> Ints:
+    """Return labels in which the contexts without a state follow their labelled neighbours."""
+    labels = graph.labels(np.where(states < 0, size - graph.first, states))
+    pieces = graph.pieces(graph.free[states < 0], 2**22)
+    scores = np.empty((graph.n_contexts, padded(size + 1)), np.float32)
+    for _ in range(SPREAD_ROUNDS if (states < 0).any() else 0):
+        # The unlabelled wait in an extra state, which says nothing as a neighbour.
+        table = score_table(graph.flows(labels, size + 1))
+        table[:, size], table[:, :, size] = 0, IMPOSSIBLE / graph.n_transitions
+        labels[np.concatenate(pieces)] = best_states(graph, pieces, labels, table, scores, 1)
+    return labels
+
+
+def resume(search: Search, labels: Ints, size: int) -> Solution:
+    """Improve given labels, with no restarts and no regrouping."""
+    graph = search.graph
+    found = assess(graph, climb(graph, labels, size, n_jobs=search.n_threads))
+    if found.doubt < MIN_DOUBT or not search.can_propagate(size):
+        return found
+    # On scant data, hard moves fit noise and lose some of what the given labels knew.
+    return search.refine(labels if found.doubt > HIGH_DOUBT else found.labels, size)
+
+
+def kept_numbers(given: Ints, found: Ints, n_states: int) -> Ints:
+    """Return, for each given state, the found state that best continues it."""
+    table = overlaps(given[given >= 0], found[given >= 0], (n_states, n_states))
+    return linear_sum_assignment(table + np.eye(n_states) / 2, maximize=True)[1]
