@@ -13,8 +13,8 @@ import numpy as np
 
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
-from bmdp_fast._kernels.lanes import WIDTH, exp, largest, load, log, maximum, splat, store, total
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import WIDTH, exp, largest, load, log, maximum, splat, store, total
 
 FLOOR = -30.0  # Least log-belief: products of two beliefs stay clear of slow, subnormal floats.
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
-from bmdp_fast._kernels.lanes import WIDTH, Lanes, load, log, maximum, splat, store
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import WIDTH, Vector, load, log, maximum, splat, store
 
 # Transitions between states as a table; its diagonal and its row sums [action, state]; and its
 # column sums [state].
@@ -68,7 +68,7 @@ def score_contexts(
 
 
 @lean_inline
-def _growth(old: Lanes, added: Lanes) -> Lanes:
+def _growth(old: Vector, added: Vector) -> Vector:
     """Return f(old + added) - f(old) for f(x) = x log x, without subtracting large numbers."""
     one = splat(1)
     ratio = added / maximum(old, one)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bmdp_fast._kernels import sweeps
-from bmdp_fast._kernels.lanes import padded
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import padded
 from bmdp_fast._support.threads import thread_map
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.graph import Graph

@@ -10,8 +10,8 @@ Everything here is measured in nats above the model with one state.
 import numpy as np
 from scipy.special import gammaln
 
-from bmdp_fast._kernels.lanes import padded
 from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels.vectors import padded
 
 STRENGTHS = 2.0 ** np.arange(-2, 13)
 

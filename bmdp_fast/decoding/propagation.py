@@ -4,8 +4,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._kernels import propagation as kernels
-from bmdp_fast._kernels.lanes import WIDTH, padded
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import WIDTH, padded
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.graph import Graph
 from bmdp_fast.decoding.solution import Solution, doubt_of, fit_prior

@@ -21,8 +21,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from bmdp_fast._kernels.lanes import WIDTH, padded
 from bmdp_fast._kernels.types import Ints
+from bmdp_fast._kernels.vectors import WIDTH, padded
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding import joint, propagation
 from bmdp_fast.decoding.clustering import cluster

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bmdp_fast._kernels.lanes import WIDTH
 from bmdp_fast._kernels.types import Ints
+from bmdp_fast._kernels.vectors import WIDTH
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.descent import climb, split_states
 from bmdp_fast.decoding.search import HIGH_DOUBT, MIN_DOUBT, MIN_EVIDENCE, Search

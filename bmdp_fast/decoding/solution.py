@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.lanes import padded
 from bmdp_fast._kernels.propagation import normalise
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import padded
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.descent import Labelling
 from bmdp_fast.decoding.graph import Graph

@@ -18,8 +18,8 @@ import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
-from bmdp_fast._kernels.lanes import padded
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import padded
 from bmdp_fast._support.arguments import check_floats, check_integer
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded, thread_map

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from bmdp_fast._kernels.lanes import padded
 from bmdp_fast._kernels.types import Ints
+from bmdp_fast._kernels.vectors import padded
 from bmdp_fast._support.arguments import check_codes, check_shape
 from bmdp_fast.data.ids import lookup, preview
 from bmdp_fast.decoding.descent import best_states, climb, score_table
