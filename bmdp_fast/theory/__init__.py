@@ -1,0 +1,38 @@
+"""The quantities of the decoding paper, computed for a given Block MDP.
+
+How well contexts can be decoded: `rate_function`, `model_rate`, `error_lower_bound`,
+`expected_error`, `episodes_needed` and `exploration_policy`. What the model is like: `regularity`,
+`separability` and `controllability`. Its chain of contexts: `occupancy`,
+`stationary_distribution`, `dobrushin_coefficient` and `mixing_time`. Concentration:
+`bernstein_bound`, `check_bernstein` and `count_concentration`.
+"""
+
+from bmdp_fast.models.occupancy import occupancy
+from bmdp_fast.models.stationary import stationary_distribution
+from bmdp_fast.theory.bernstein import BernsteinBound, bernstein_bound, check_bernstein
+from bmdp_fast.theory.design import exploration_policy
+from bmdp_fast.theory.mixing import dobrushin_coefficient, mixing_time
+from bmdp_fast.theory.rates import error_lower_bound, model_rate, rate_function
+from bmdp_fast.theory.sample_size import episodes_needed, expected_error
+from bmdp_fast.theory.spectral_norm import count_concentration
+from bmdp_fast.theory.structure import controllability, regularity, separability
+
+__all__ = [
+    "BernsteinBound",
+    "bernstein_bound",
+    "check_bernstein",
+    "controllability",
+    "count_concentration",
+    "dobrushin_coefficient",
+    "episodes_needed",
+    "error_lower_bound",
+    "expected_error",
+    "exploration_policy",
+    "mixing_time",
+    "model_rate",
+    "occupancy",
+    "rate_function",
+    "regularity",
+    "separability",
+    "stationary_distribution",
+]
