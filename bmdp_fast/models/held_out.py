@@ -16,17 +16,16 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from bmdp_fast._kernels.hashing import hash_episodes
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.models.bellman import decisions, evaluate
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.dynamics import BlockDynamics, Dynamics, SparseDynamics
+from bmdp_fast.models.lots import draw_lots
 from bmdp_fast.models.objective import Objective
 from bmdp_fast.models.support import model_codes, tally
 
 N_FOLDS = 10
-FOLD_RUN = 100  # Consecutive steps of an episode that share a fold.
 MAX_TUNING = 100_000  # Transitions that choose alpha and beta.
 PRIOR = 0.5  # Transitions that pull an action's row towards its state's.
 
@@ -92,9 +91,11 @@ class HeldOut:
         usable &= ~np.isin(steps.sources, dynamics.terminal)
         if not usable.any():
             raise ValueError("held_out has no transition between contexts that the model knows.")
-        steps, folds = steps.take(usable), _folds(episodes)[usable]
+        pieces, lots = draw_lots(episodes, np.random.default_rng(0))
+        folds = np.repeat((lots * N_FOLDS).astype(np.int8), pieces.lengths - 1)
+        steps, folds = steps.take(usable), folds[usable]
         # Sorting makes the result independent of the order of the episodes.
-        order = np.lexsort((steps.actions, steps.targets, steps.sources))
+        order = np.lexsort((folds, steps.actions, steps.targets, steps.sources))
         self.steps, self.folds = steps.take(order), folds[order]
         if isinstance(model, BlockMDP):
             self.prior = model
@@ -203,13 +204,3 @@ class HeldOut:
         habits = tries + PRIOR * (habits / habits.sum(axis=1, keepdims=True))[states]
         habits /= habits.sum(axis=1, keepdims=True)
         return Estimate(value, error, self._value(steps, fitted, objective, habits[None], tries))
-
-
-def _folds(episodes: Episodes) -> Ints:
-    """Deal transitions into folds by their episode's content, cutting long episodes into runs."""
-    hashes, lengths = np.empty(len(episodes)), episodes.lengths - 1
-    hash_episodes(
-        episodes.offsets, episodes.contexts, episodes._kernel_actions, np.uint64(1), hashes
-    )
-    steps = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    return (np.repeat((hashes * N_FOLDS).astype(np.int64), lengths) + steps // FOLD_RUN) % N_FOLDS

@@ -1,0 +1,66 @@
+"""Learn a policy from a log, and say how far to trust it."""
+
+import argparse
+from pathlib import Path
+
+from bmdp_fast.cli.decode import states_argument
+from bmdp_fast.cli.logs import add_log_arguments, read_log
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    add_log_arguments(parser)
+    add = parser.add_argument
+    add("--states", metavar="S", type=states_argument, default="auto", help="(default: auto)")
+    add("--horizon", metavar="H", type=int, help="plan this many decisions, a policy for each")
+    add(
+        "--discount",
+        type=float,
+        help="(default without --horizon: 0.999 with --terminal, else 1 - 1 / mean episode length)",
+    )
+    add(
+        "--min-count",
+        metavar="N",
+        type=int,
+        default=1,
+        help="bar actions seen fewer times in a state (default: 1)",
+    )
+    add("--penalty", type=float, default=0.0, help="cost of an action, over sqrt(1 + times seen)")
+    add(
+        "--test-size",
+        metavar="SHARE",
+        type=float,
+        default=0.2,
+        help="of the episodes, kept back to check the plan (default: 0.2)",
+    )
+    add("--seed", type=int, default=0, help="(default: 0)")
+    add("--jobs", metavar="N", type=int, default=1, help="threads (default: 1)")
+    add("-o", "--output", metavar="FILE", default="policy.csv", help="(default: policy.csv)")
+    add("--save", metavar="FILE", help="also store the whole result, for bmdp_fast.load")
+    add("--progress", action="store_true", help="show progress bars")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Learn, write the policy and print the report."""
+    import bmdp_fast as bf
+    from bmdp_fast.data.writers import write_table
+
+    for option, path in (("--output", args.output), ("--save", args.save)):
+        if path and Path(path).resolve() == Path(args.log).resolve():
+            raise ValueError(f"Writing {path} would replace the log. Choose another {option}.")
+    result = bf.learn_policy(
+        read_log(args),
+        n_states=args.states,
+        horizon=args.horizon,
+        discount=args.discount,
+        min_count=args.min_count,
+        penalty=args.penalty,
+        test_size=args.test_size,
+        progress=args.progress,
+        random_state=args.seed,
+        n_jobs=args.jobs,
+    )
+    write_table(result.to_frame(), args.output)
+    if args.save:
+        bf.save(result, args.save)
+    print(f"{result}\n\nWrote {args.output}.")
