@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 # For each role, groups of usual names from the most to the least telling. The first group with a
@@ -36,6 +37,7 @@ def plain(name: object) -> str:
     return re.sub(r"[\W_]", "", re.sub(r"(?<=\w)'$", "prime", text))
 
 
+@lru_cache(256)
 def _spellings(names: str) -> set[str]:
     return {name + end for name in names.split() for end in (_ENDINGS if name[1:] else ("",))}
 

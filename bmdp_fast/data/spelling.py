@@ -1,6 +1,7 @@
 """How ids and numbers are spelled in text files, which have no types."""
 
 import re
+import unicodedata
 import warnings
 
 import numpy as np
@@ -16,6 +17,7 @@ _INTEGERS = re.compile(r"(?:(?:0|[1-9][0-9]{0,17})\n)*+")
 _SAVETXT = re.compile(r"-?[0-9]\.[0-9]{15,}e\+(0[0-9]|1[0-4])")
 _ROUNDED = re.compile(r"[1-9][.,][0-9]{1,5}E\+[0-9]{2}")
 _DECIMAL = re.compile(r"-?[0-9]+[.,][0-9]{4,}([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}([.,\s'][0-9]{3})+")
 _FORMULA = re.compile(r"'*[=+\-@]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[-+]?inf(inity)?")
 _GROUPED = {
@@ -32,26 +34,32 @@ class CellError(ValueError):
         self.position, self.problem = position, problem
 
 
-def _is_fragile(text: str) -> bool:
-    """Tell an id that trimming or a line break would damage, inside any pairs of apostrophes."""
-    while len(text) > 2 and text[0] == text[-1] == "'":
+def _is_enclosed(text: str) -> bool:
+    return len(text) > 2 and text[0] == text[-1] == "'"
+
+
+def _needs_enclosing(text: str) -> bool:
+    """Tell an id that trimming or a line break would damage, or that would pass for such a one."""
+    while not (_FORMULA.match(text) and text[-1] == "'"):
+        if not _is_enclosed(text):
+            return text != text.strip() or "\n" in text or "\r" in text
         text = text[1:-1]
-    return text != text.strip() or "\n" in text or "\r" in text
+    return True
 
 
 def escape(text: str) -> str:
     """Spell a text id so that a spreadsheet keeps it as text, and `unescape` restores it."""
-    if _is_fragile(text):
+    if _needs_enclosing(text):
         return f"'{text}'"
-    return f"'{text}" if _FORMULA.match(text) and not _is_fragile(f"'{text}") else text
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def unescape(text: str) -> str:
     """Undo `escape`."""
     if not text.startswith("'"):
         return text
-    if len(text) > 2 and text[-1] == "'" and _is_fragile(text):
-        return text[1:-1]
+    if _is_enclosed(text):
+        return text[1:-1] if _needs_enclosing(text[1:-1]) else text
     return text[1:] if _FORMULA.match(text) else text
 
 
@@ -82,8 +90,9 @@ def parse_ids(name: str, texts: list[str], n_rows: int, *, keep_text: bool) -> A
         if (integers := as_integers(texts)) is not None:
             return integers
         _warn_of_damage(name, texts, n_rows)
+    _warn_of_twins(name, texts)
     for position, text in enumerate(texts):
-        if ("\n" in text or "\r" in text) and not text[0] == text[-1] == "'":
+        if ("\n" in text or "\r" in text) and not _is_enclosed(text):
             raise CellError(
                 position,
                 f"the {name} {text!r:.40} runs over several lines. Look for a lone double quote, "
@@ -104,6 +113,8 @@ def _warn_of_damage(name: str, texts: list[str], n_rows: int) -> None:
         problem = (
             f"has {others[0]!r} among integers. If it marks a missing value, empty those cells"
         )
+    elif len(others) < len(texts) and all(map(_THOUSANDS.fullmatch, others)):
+        problem = f"has {others[0]!r} among integers. If it is one too, save it without separators"
     elif rounded := next(filter(_ROUNDED.fullmatch, others), None):
         problem = f"has {rounded!r}. If a spreadsheet rounded long ids, export them again as text"
     elif 2 * sum(1 for text in others if _DECIMAL.fullmatch(text)) > n_rows:
@@ -111,6 +122,21 @@ def _warn_of_damage(name: str, texts: list[str], n_rows: int) -> None:
     else:
         return
     warnings.warn(f"The {name} column is read as text ids, but {problem}.", stacklevel=2)
+
+
+def _warn_of_twins(name: str, texts: list[str]) -> None:
+    """Warn of ids that look the same. Words may differ in case, but actions hardly do."""
+    seen: dict[str, str] = {}
+    for text in texts if name == "action" else (text for text in texts if not text.isascii()):
+        key = unicodedata.normalize("NFC", text)
+        key = key.lower() if name == "action" and len(key) > 1 else key
+        if seen.setdefault(key, text) != text:
+            warnings.warn(
+                f"The {name} column has both {seen[key]!a} and {text!a}, which are read as two "
+                "ids. If they are one, spell them alike.",
+                stacklevel=2,
+            )
+            return
 
 
 def parse_numbers(name: str, texts: list[str], *, semicolons: bool) -> Array:

@@ -72,7 +72,8 @@ def _step_values(table: Table) -> tuple[Array, bool]:
     else:
         times = column.values if isinstance(column, Coded) else column
         if times.dtype == object:
-            times = pd.to_datetime(times, format="ISO8601", utc=True, errors="coerce").values
+            parsed = pd.to_datetime(times, format="ISO8601", utc=True, errors="coerce")
+            times = parsed.tz_convert(None).to_numpy()
         times = times[column.codes] if isinstance(column, Coded) else times
         steps, bad, counting = times.view(np.int64), np.isnat(times), False
     if bad.any():

@@ -179,8 +179,8 @@ class Table:
                 texts = [str(value) for value in values.tolist()]
                 values = parse_ids(name, texts, len(column), keep_text=as_text)
             elif values.dtype.kind == "f" and (broken := values != np.floor(values)).any():
-                at = int(broken.argmax())
-                raise CellError(at, f"the {name} {values[at]} is no id. Discretise it first.")
+                first = int(broken.argmax())
+                raise CellError(first, f"the {name} {values[first]} is no id. Discretise it first.")
         except CellError as error:
             at = np.argmax(column.codes == error.position) % len(parts[0])
             self.take(rows).refuse(at, error.problem)

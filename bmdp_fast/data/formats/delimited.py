@@ -15,9 +15,14 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array
 from bmdp_fast.data.columns import ID_ROLES, Schema
-from bmdp_fast.data.formats.headers import Header
+from bmdp_fast.data.formats.headers import Header, is_number, split_cells
 from bmdp_fast.data.formats.memory import without_blank_rows
 from bmdp_fast.data.table import FILE_SHIFT, Coded, Column, Table, coded_text
+
+_SCAN_BYTES = 2**17
+# Before version 3.1 the default may be off in the last digit; since then the option is deprecated.
+_OLD_PANDAS = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+_EXACT_FLOATS = {"float_precision": "round_trip"} if _OLD_PANDAS else {}
 
 
 def delimited_tables(
@@ -29,9 +34,7 @@ def delimited_tables(
     for block in blocks:
         if header.separator == " ":
             block = re.sub(rb"(?m)^ | (?=\r?$)", b"", re.sub(rb"[ \t]+", b" ", block))
-        columns = _parse_with_arrow(block, header, roles) or _parse_with_pandas(
-            block, header, roles, f"{name}, line", line
-        )
+        columns = _parse_block(block, header, roles, f"{name}, line", line)
         size = len(next(iter(columns.values())))
         table = Table(
             columns,
@@ -67,9 +70,62 @@ def _without_remarks(table: Table, header: Header, roles: Mapping[str, int]) -> 
     return table.take(~(repeated | comment))
 
 
+def _has_odd_integers(block: bytes) -> bool:
+    """Tell whether any cell might be one, such as 007, +7 or 0x7, that parses as an integer."""
+    if b"+" in block:
+        return True
+    for start in range(0, len(block), _SCAN_BYTES):
+        piece = (
+            block[start - 1 : start + _SCAN_BYTES + 1]
+            if start
+            else b"\n" + block[: _SCAN_BYTES + 1]
+        )
+        data = np.frombuffer(piece, np.uint8)
+        before, zero, after = data[:-2], data[1:-1] == ord("0"), data[2:]
+        opens = (before < ord(".")) | (before == ord(";")) | (before == ord("|"))
+        goes_on = (after - np.uint8(ord("0")) < 10) | (after | 32 == ord("x"))
+        if (zero & opens & goes_on).any():
+            return True
+    return False
+
+
+def _guess_kinds(block: bytes, header: Header, roles: Mapping[str, int]) -> dict[int, str]:
+    """Guess from the first lines which columns a parser may convert, which is much quicker."""
+    lines = block[:4000].decode(errors="ignore").splitlines()
+    rows = [split_cells(line, header.separator) for line in lines[: max(len(lines) - 1, 1)]]
+    kinds: dict[int, str] = {}
+    for role, at in roles.items():
+        cells = [row[at] for row in rows if at < len(row)]
+        if role in (*ID_ROLES, "step", "count") and all(cell.isdigit() for cell in cells):
+            # Actions are empty at the ends of episodes, which the first lines need not reach.
+            kind = "text" if role == "action" else "integer"
+        elif role not in ID_ROLES and header.separator != ";":
+            kind = "float" if all(is_number(cell) or not cell for cell in cells) else "text"
+        else:
+            kind = "text"
+        kinds[at] = "text" if at in kinds else kind
+    ids = [at for role, at in roles.items() if role in ID_ROLES and kinds[at] == "integer"]
+    return kinds | dict.fromkeys(ids, "text") if ids and _has_odd_integers(block) else kinds
+
+
+def _parse_block(
+    block: bytes, header: Header, roles: Mapping[str, int], origin: str, line: int
+) -> dict[str, Column]:
+    attempts = _guess_kinds(block, header, roles), dict.fromkeys(roles.values(), "text")
+    for kinds in attempts:
+        if parsed := _parse_with_arrow(block, header, kinds):
+            return {role: parsed[at] for role, at in roles.items()}
+    for kinds in attempts:
+        frame = _parse_with_pandas(block, header, kinds, origin, line)
+        wanted = {"integer": "i", "float": "if"}
+        if all(frame[at].dtype.kind in wanted[k] for at, k in kinds.items() if k != "text"):
+            break
+    return {role: _pandas_column(frame[at]) for role, at in roles.items()}
+
+
 def _parse_with_arrow(
-    block: bytes, header: Header, roles: Mapping[str, int]
-) -> dict[str, Column] | None:
+    block: bytes, header: Header, kinds: Mapping[int, str]
+) -> dict[int, Column] | None:
     quoted = b'"' in block
     # pyarrow lets an open quote run to the end, and sees none that follows a space.
     if find_spec("pyarrow") is None or (quoted and (block.count(b'"') % 2 or b' "' in block)):
@@ -77,20 +133,19 @@ def _parse_with_arrow(
     import pyarrow as pa
     from pyarrow import csv
 
-    names = [str(at) for at in range(len(header.names))]
-    wanted = sorted({names[at] for at in roles.values()})
+    types = {"integer": pa.int64(), "float": pa.float64(), "text": pa.string()}
     try:
         parsed = csv.read_csv(
             pa.BufferReader(block),
-            csv.ReadOptions(column_names=names, use_threads=False),
+            csv.ReadOptions(
+                column_names=list(map(str, range(len(header.names)))), use_threads=False
+            ),
             csv.ParseOptions(
-                delimiter=header.separator,
-                ignore_empty_lines=False,
-                newlines_in_values=quoted,
+                delimiter=header.separator, ignore_empty_lines=False, newlines_in_values=quoted
             ),
             csv.ConvertOptions(
-                include_columns=wanted,
-                column_types=dict.fromkeys(wanted, pa.string()),
+                include_columns=list(map(str, kinds)),
+                column_types={str(at): types[kind] for at, kind in kinds.items()},
                 null_values=[""],
                 strings_can_be_null=True,
                 check_utf8=False,
@@ -98,76 +153,60 @@ def _parse_with_arrow(
         )
     except pa.ArrowInvalid:
         return None
-    return {
-        role: _arrow_column(parsed[names[at]], role not in ID_ROLES and header.separator != ";")
-        for role, at in roles.items()
-    }
+    return {at: _arrow_column(parsed[str(at)], kind) for at, kind in kinds.items()}
 
 
-def _arrow_column(cells: Any, numeric: bool) -> Column:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    try:
-        if not cells.null_count and pc.all(pc.ascii_is_decimal(cells[:1000])).as_py():
-            integers = cells.cast(pa.int64()).to_numpy()
-            # Leading zeros, signs and hexadecimal all start with a character below "1".
-            odd = pc.and_(pc.less(cells, "1"), pc.greater(pc.binary_length(cells), 1))
-            if not pc.any(odd).as_py():
-                return integers
-    except pa.ArrowInvalid:
-        pass
-    try:
-        if numeric:
-            return cells.cast(pa.float64()).to_numpy()
-    except pa.ArrowInvalid:
-        pass
-    coded = cells.combine_chunks().dictionary_encode()
-    return coded_text(
-        coded.indices.fill_null(-1).to_numpy(), coded.dictionary.to_pylist(), trim=True
-    )
+def _arrow_column(cells: Any, kind: str) -> Column:
+    if kind == "float" or (kind == "integer" and not cells.null_count):
+        return cells.to_numpy()
+    coded = cells.dictionary_encode().combine_chunks()
+    codes, values = coded.indices.fill_null(-1).to_numpy(), coded.dictionary
+    if kind == "integer":
+        return Coded(codes, values.to_numpy())
+    return coded_text(codes, values.to_pylist(), trim=True)
 
 
 def _parse_with_pandas(
-    block: bytes, header: Header, roles: Mapping[str, int], origin: str, line: int
-) -> dict[str, Column]:
+    block: bytes, header: Header, kinds: Mapping[int, str], origin: str, line: int, spare: int = 0
+) -> pd.DataFrame:
+    """Parse a block whose rows may end in `spare` separators too many."""
     width, separator = len(header.names), header.separator
-    # pandas refuses a row longer than its first. Spare columns allow for trailing separators.
-    spare = range(width, width + 3)
-    first = (separator * (spare.stop - 1) + "\n").encode()
-    numeric = {at for role, at in roles.items() if role not in ID_ROLES and separator != ";"}
-    options: dict[str, Any] = {
-        "sep": separator,
-        "header": None,
-        "keep_default_na": False,
-        "na_values": [""],
-        "skip_blank_lines": False,
-        "skipinitialspace": True,
-        "float_precision": "round_trip",
-        "low_memory": False,
-    }
+    # pandas refuses only rows that are longer than its first.
+    first = f"{separator.join('0' * width)}{separator * spare}\n".encode()
     too_long = (
         f"there are more cells than the header's {width}. Put a value that holds {separator!r} "
         "in double quotes."
     )
     try:
-        types = {at: "category" for at in roles.values() if at not in numeric}
-        frame = pd.read_csv(io.BytesIO(first + block), dtype=types, **options).iloc[1:]
+        frame = pd.read_csv(
+            io.BytesIO(first + block),
+            sep=separator,
+            header=None,
+            dtype={at: object for at, kind in kinds.items() if kind == "text"},
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+            **_EXACT_FLOATS,
+        ).iloc[1:]
     except pd.errors.ParserError as error:
-        if found := re.search(r"in line (\d+)", str(error)):
-            raise ValueError(f"{origin} {line + int(found[1]) - 2}: {too_long}") from None
+        if found := re.search(r"in line (\d+), saw (\d+)", str(error)):
+            if spare:
+                raise ValueError(f"{origin} {line + int(found[1]) - 2}: {too_long}") from None
+            return _parse_with_pandas(block, header, kinds, origin, line, int(found[2]) - width + 2)
         found = re.search(r"at row (\d+)", str(error))
         raise ValueError(
             f"{origin} {line + (int(found[1]) - 1 if found else 0)}: a double quote is never "
             'closed. Close it, or write a lone one as """".'
         ) from None
-    if (long := frame[list(spare)].notna().any(axis=1).to_numpy()).any():
+    if spare and (long := frame.iloc[:, width:].notna().any(axis=1).to_numpy()).any():
         raise ValueError(f"{origin} {line + long.argmax()}: {too_long}")
-    return {role: _pandas_column(frame[at]) for role, at in roles.items()}
+    return frame
 
 
 def _pandas_column(cells: pd.Series) -> Column:
     if cells.dtype.kind in "if":
         return cells.to_numpy()
-    coded = cells.astype("category").cat
-    return coded_text(coded.codes.to_numpy(), [str(text) for text in coded.categories], trim=True)
+    codes, texts = pd.factorize(cells.to_numpy())
+    return coded_text(codes, texts, trim=True)

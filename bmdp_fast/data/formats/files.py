@@ -28,7 +28,7 @@ from bmdp_fast.data.formats.headers import (
     split_cells,
 )
 from bmdp_fast.data.formats.lines import guess_layout, line_tables, sequence_tables, split_lines
-from bmdp_fast.data.formats.memory import typed_table
+from bmdp_fast.data.formats.memory import memory_table, typed_table
 from bmdp_fast.data.table import Table
 
 LAYOUTS = ("auto", "lines", "sequence")
@@ -84,6 +84,8 @@ def file_tables(
 ) -> Iterator[Table]:
     """Yield the rows of a file, about `chunk_size` at a time. `file` is its number in the log."""
     kind = extension(path)
+    if kind == ".mtx":
+        raise _holds_matrix(path)
     if kind in PARQUET:
         return _parquet_tables(path, schema, chunk_size, file)
     if kind in JSON:
@@ -91,6 +93,10 @@ def file_tables(
     if kind in (".npy", ".npz"):
         return _numpy_tables(path, schema, chunk_size, layout, file)
     return _text_tables(path, schema, chunk_size, layout, file)
+
+
+def _holds_matrix(path: Path) -> ValueError:
+    return ValueError(f"{path} holds a matrix, not episodes. Read it with read_counts.")
 
 
 @contextmanager
@@ -163,6 +169,13 @@ def _unnamed_header(path: Path, lines: list[str], schema: Schema) -> Header:
 def _parquet_tables(path: Path, schema: Schema, chunk_size: int, file: int) -> Iterator[Table]:
     parquet = require("pyarrow.parquet", "parquet")
     with path.open("rb") as handle:
+        if not schema.usual:
+            # The ids of a table of features may be an index, which only pandas restores.
+            with parsing(path, "Parquet"):
+                frame = pd.read_parquet(handle, use_threads=False)
+            unnamed = frame.index.names == [None] and frame.index.dtype.kind == "i"
+            yield memory_table(frame.reset_index(drop=unnamed), schema, str(path), file)
+            return
         with parsing(path, "Parquet"):
             source = parquet.ParquetFile(handle)
             # A partitioned folder keeps some columns in its folders' names.
@@ -199,7 +212,8 @@ def _arrow_series(cells: Any) -> pd.Series:
 
 def _json_tables(path: Path, schema: Schema, chunk_size: int, file: int) -> Iterator[Table]:
     blocks = text_blocks(path, chunk_size * ROW_BYTES, quoted=False)
-    line, header = 1, []
+    line = 1
+    header: list[str] = []
     for block in [b"".join(blocks)] if extension(path) == ".json" else blocks:
         lines = split_lines(block)
         records, numbers, unit = _parse_json(path, lines, line)
@@ -252,7 +266,7 @@ def _numpy_tables(
                 archive = np.lib.npyio.NpzFile(handle)
             keys = list(archive)
             if "indptr" in keys or {"format", "shape"} <= set(keys):
-                raise ValueError(f"{path} holds a matrix, not episodes. Read it with read_counts.")
+                raise _holds_matrix(path)
 
             def fetch(at: int) -> Any:
                 with parsing(path, kind):

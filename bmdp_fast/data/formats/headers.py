@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from itertools import islice
 from typing import NamedTuple
 
 from bmdp_fast.data.columns import Schema, plain
@@ -42,8 +43,8 @@ def is_number(cell: str) -> bool:
 
 def content_lines(lines: list[str]) -> list[int]:
     """Return the numbers of the first lines that are neither blank nor comments."""
-    numbers = [n for n, line in enumerate(lines) if line.strip(" \t,;") and not is_comment(line)]
-    return numbers[:SEARCHED_LINES]
+    numbers = (n for n, line in enumerate(lines) if line.strip(" \t,;") and not is_comment(line))
+    return list(islice(numbers, SEARCHED_LINES))
 
 
 def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | None:
@@ -53,6 +54,8 @@ def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | 
     commented = [content[0] - 1] if content and content[0] else []
     best, best_score = None, (0, 0)
     for number in [*commented, *content]:
+        if best_score >= (3, True):
+            break
         line = lines[number]
         below = next((lines[n] for n in content if n > number), None)
         for separator in SEPARATORS:
@@ -63,14 +66,13 @@ def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | 
             fits = below is None or len(split_cells(below, separator)) == len(names)
             if len(names) == 1 and below is not None:
                 fits = all(len(split_cells(below, other)) == 1 for other in SEPARATORS[:3])
-            telling = len(found)
             if not _is_plausible(names, found, below, separator, fits, tabular):
                 continue
             if len(names) == 1 and not tabular and number > content[0]:
                 continue
-            if (number not in content and not fits) or (telling, fits) <= best_score:
+            if (number not in content and not fits) or (len(found), fits) <= best_score:
                 continue
-            best, best_score = Header(names, number, separator), (telling, fits)
+            best, best_score = Header(names, number, separator), (len(found), fits)
     return best
 
 

@@ -1,0 +1,93 @@
+"""Reading Minari data sets whose observations and actions are discrete."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bmdp_fast._kernels.types import Array
+from bmdp_fast._support.extras import require
+from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.frames import declare_terminals
+
+__all__ = ["read_minari"]
+
+
+def read_minari(
+    dataset: Any,
+    *,
+    encode: Callable[[Any], Any] | None = None,
+    terminal_contexts: Any = None,
+) -> Episodes:
+    """Read a Minari data set as episodes.
+
+    The last context of an episode that terminated is terminal; that of a truncated one is not.
+
+    Parameters
+    ----------
+    dataset : MinariDataset, id or folder
+        An id is looked for among the local data sets; nothing is downloaded.
+    encode : callable, optional
+        Turns the observations of one episode, as Minari holds them, into one id a step. Without
+        it, they must be discrete, and a tuple or vector of integers becomes an id such as "3 0 1".
+    terminal_contexts : collection of ids, optional
+        Replaces the data set's own flags. Pass ``[]`` where an observation that ends one episode
+        can also occur inside another.
+
+    Examples
+    --------
+    >>> episodes = read_minari("frozenlake/random-v0")  # doctest: +SKIP
+    """
+    minari = require("minari", "minari")
+    if isinstance(dataset, str | os.PathLike):
+        folder = Path(dataset)
+        if folder.is_dir():
+            dataset = minari.MinariDataset(
+                folder / "data" if (folder / "data").is_dir() else folder
+            )
+        else:
+            dataset = minari.load_dataset(str(dataset), download=False)
+    if not isinstance(dataset, minari.MinariDataset):
+        raise TypeError(
+            f"dataset must be a MinariDataset, its id or its folder, got {type(dataset).__name__}."
+        )
+    contexts, actions, rewards, names, ended = [], [], [], [], []
+    for episode in dataset.iterate_episodes():
+        observed = episode.observations if encode is None else encode(episode.observations)
+        contexts.append(_ids("observations", observed))
+        actions.append(_ids("actions", episode.actions))
+        rewards.append(np.asarray(episode.rewards, dtype=np.float64))
+        names.append(episode.id)
+        if len(episode.terminations) and episode.terminations[-1]:
+            ended.append(contexts[-1][-1])
+    if not contexts:
+        raise ValueError("dataset has no episodes.")
+    episodes = Episodes.from_arrays(contexts, actions, rewards)
+    episodes = episodes._replace(episode_ids=np.array(names, dtype=np.int64))
+    return declare_terminals(episodes, terminal_contexts, np.unique(ended))
+
+
+def _leaves(values: Any) -> Iterable[Array]:
+    """Yield the arrays inside a batch from a Tuple or Dict space."""
+    if isinstance(values, dict | tuple):
+        parts = [values[key] for key in sorted(values)] if isinstance(values, dict) else values
+        for part in parts:
+            yield from _leaves(part)
+    else:
+        yield np.asarray(values)
+
+
+def _ids(name: str, values: Any) -> Array:
+    columns = []
+    for leaf in _leaves(values):
+        if leaf.dtype.kind == "f" and (leaf != np.floor(leaf)).any():
+            mend = "Pass encode= to discretise them." if name == "observations" else ""
+            raise ValueError(f"The data set's {name} are continuous, and must be discrete. {mend}")
+        leaf = leaf.astype(np.int64) if leaf.dtype.kind in "fb" else leaf
+        columns += list(leaf.reshape(len(leaf), int(np.prod(leaf.shape[1:]))).T)
+    if len(columns) == 1:
+        return columns[0]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    return np.array([" ".join(map(str, row)) for row in rows], dtype=object)

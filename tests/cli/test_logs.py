@@ -1,0 +1,58 @@
+"""The options for reading a log reach the readers."""
+
+import argparse
+import subprocess
+import sys
+
+import pytest
+
+import bmdp_fast as bf
+from bmdp_fast.cli.logs import add_log_arguments, read_log, read_log_counts
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def parse(text, *options):
+        (tmp_path / "log.csv").write_text(text)
+        parser = argparse.ArgumentParser()
+        add_log_arguments(parser)
+        return parser.parse_args([str(tmp_path / "log.csv"), *options])
+
+    return parse
+
+
+def test_options(parse):
+    text = "visit,t,page,action\n1,0,5,a\n1,1,6,a\n1,3,5,a\n1,4,7,\n"
+    options = "--column episode=visit --column context=page --column action= --gaps split"
+    episodes = read_log(parse(text, *options.split(), "--terminal", "7"))
+    assert (episodes.lengths.tolist(), episodes.actions) == ([2, 2], None)
+    assert episodes.terminal_contexts.tolist() == [7]
+    lagged = read_log(parse("1,2,3\n", "--layout", "lines", "--lag", "2"))
+    assert lagged.lengths.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("episode,context,reward\n0,a,junk\n0,b,1\n", bf.Episodes),
+        ("episode,state,next_state\n0,a,b\n", bf.Episodes),
+        ("1\n2\n", bf.Episodes),
+        ("state,next_state\na,b\n", bf.TransitionCounts),
+        ("state,next_state,count\na,b,1\n", bf.TransitionCounts),
+    ],
+)
+def test_episodes_where_the_file_has_them(parse, text, kind):
+    log = read_log_counts(parse(text))
+    assert isinstance(log, kind)
+    assert log.n_transitions == 1
+
+
+def test_a_column_needs_its_role(parse, capsys):
+    with pytest.raises(SystemExit):
+        parse("", "--column", "word")
+    assert "ROLE=NAME" in capsys.readouterr().err
+
+
+def test_importing_it_loads_no_numerical_library():
+    code = "import sys, bmdp_fast.cli.logs; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,198 @@
+"""Files without a header, JSON Lines, Parquet and NumPy files."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+import scipy.sparse as sp
+
+import bmdp_fast as bf
+
+
+def paths(episodes):
+    return [episode.context_ids[episode.contexts].tolist() for episode in episodes]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="log.txt", **options):
+        (tmp_path / name).write_text(text)
+        episodes = bf.read_episodes(tmp_path / name, **options)
+        counts = bf.read_counts(tmp_path / name, chunk_size=2, **options)
+        assert counts == bf.TransitionCounts.from_episodes(episodes)
+        return paths(episodes)
+
+    return read
+
+
+def test_one_id_a_line_with_comments(read):
+    text = "# state, by density\n#@ radius = 0.1\n3\n4\n# half way\n3\n12\n\n"
+    assert read(text) == [[3, 4, 3, 12]]
+    assert read("state\n3\n4\n") == read("3\r\n4", "log.csv") == [[3, 4]]
+    assert read("state\nis\nthe\nstate\n") == [["state", "is", "the", "state"]]
+
+
+def test_blank_line_between_ids_is_a_gap(read):
+    with pytest.raises(ValueError, match="line 4: a blank line"):
+        read("a\nb\n\nc\nd\n")
+    assert read("a\nb\n\nc\nd\n", gaps="split") == [["a", "b"], ["c", "d"]]
+    assert read("a\nb\n\nc\nd\n", gaps="join") == [["a", "b", "c", "d"]]
+
+
+def test_lag_pairs_every_id_with_a_later_one(read):
+    assert read("0\n1\n2\n3\n4\n5\n6\n", lag=3) == [[0, 3, 6], [1, 4], [2, 5]]
+    assert read("0 1 2\n3\n", lag=2) == [[0, 2], [1], [3]]
+    assert read("0\n1\n", lag=10**12) == [[0], [1]]
+
+
+def test_one_episode_a_line(read):
+    assert read("# text\nthe state , a state\n\nNA  007\n") == [
+        ["the", "state", ",", "a", "state"],
+        ["NA", "007"],
+    ]
+    assert read("1,2,3\n2,1,\n4\n") == [[1, 2, 3], [2, 1], [4]]
+    assert read("New York\tOslo\nOslo\tRome\tOslo\n") == [
+        ["New York", "Oslo"],
+        ["Oslo", "Rome", "Oslo"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("0 0 5\n0 1 6\n1 0 5\n", "log.txt"),
+        ("4,2,9\n1,7,7\n", "log.txt"),
+        ("1,2\n3,4,5\n", "a.csv"),
+    ],
+)
+def test_what_could_be_a_table_without_its_header_needs_a_layout(read, text, name):
+    with pytest.raises(ValueError, match='layout="lines"'):
+        read(text, name)
+    assert len(read(text, name, layout="lines")) == text.count("\n")
+
+
+def test_layout_sequence_keeps_spaces_in_ids(read):
+    assert read("New York\nOslo\n", layout="sequence") == [["New York", "Oslo"]]
+    with pytest.raises(ValueError, match="layout must be one of"):
+        read("a\n", layout="rows")
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def test_json_keeps_types_and_long_integers(read):
+    big = 2**53 + 1
+    steps = [{"episode": 0, "obs": big, "action": 1}, {"episode": 0, "obs": big + 1}]
+    assert read(jsonl(*steps), "log.jsonl") == [[big, big + 1]]
+    assert read(json.dumps(steps, indent=2), "log.json") == [[big, big + 1]]
+    assert read(jsonl(["1", "2"], ["2"]), "log.ndjson") == [["1", "2"], ["2"]]
+
+
+def test_json_with_an_episode_a_record(tmp_path):
+    records = [
+        {"observations": [1, 2, 3], "actions": ["a", "b"], "rewards": [0.5, None]},
+        {"observations": [3, 1], "actions": ["b"], "rewards": [2]},
+    ]
+    (tmp_path / "log.jsonl").write_text(jsonl(*records))
+    pd.DataFrame(records).to_parquet(tmp_path / "log.parquet")
+    for name in ("log.jsonl", "log.parquet"):
+        episodes = bf.read_episodes(tmp_path / name)
+        assert paths(episodes) == [[1, 2, 3], [3, 1]]
+        assert episodes.action_ids[episodes.actions].tolist() == ["a", "b", "b"]
+        np.testing.assert_array_equal(episodes.rewards, [0.5, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"context": 1}\n\n{"context": 2\n', "line 3: not valid JSON"),
+        (jsonl({"obs": [1, 2, 3], "action": [0]}), "line 1: the episode has 3 contexts and 1 of"),
+        (jsonl({"episode": 0, "obs": [1, 2], "action": 0}), "vectors, discretise them"),
+    ],
+)
+def test_bad_json(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, "log.jsonl")
+
+
+def test_parquet_integers_with_gaps_are_exact(tmp_path):
+    actions = pd.array([2**53 + 1, 2**53 + 2, None], dtype="Int64")
+    pd.DataFrame({"context": [1, 2, 1], "action": actions}).to_parquet(tmp_path / "log.parquet")
+    assert bf.read_episodes(tmp_path / "log.parquet").action_ids.tolist() == [2**53 + 1, 2**53 + 2]
+
+
+def test_parquet_with_a_role_in_its_folder_names_is_refused(tmp_path):
+    frame = pd.DataFrame({"episode": [0, 0, 0], "context": [1, 2, 1], "action": [0, 1, 0]})
+    frame.to_parquet(tmp_path / "log", partition_cols=["action"])
+    with pytest.raises(ValueError, match="action in a folder's name"):
+        bf.read_counts(tmp_path / "log")
+
+
+def test_numpy_arrays(tmp_path):
+    file = tmp_path / "log.npy"
+    for array, expected in [
+        (np.array([3, 4, 3], np.uint8), [[3, 4, 3]]),
+        (np.array([[3.0], [4.0]]), [[3, 4]]),
+        (np.array([["a", "b", "c"], ["c", "b", "a"]]), [["a", "b", "c"], ["c", "b", "a"]]),
+        (np.array([(0, b"x"), (0, b"y")], [("episode", "i4"), ("state", "S1")]), [["x", "y"]]),
+    ]:
+        np.save(file, array)
+        assert paths(bf.read_episodes(file)) == expected
+        whole = bf.TransitionCounts.from_episodes(bf.read_episodes(file))
+        assert bf.read_counts(file, chunk_size=1) == whole
+
+
+def test_square_array_could_be_counts(tmp_path):
+    np.save(tmp_path / "log.npy", [[1, 2], [3, 4]])
+    with pytest.raises(ValueError, match="square"):
+        bf.read_counts(tmp_path / "log.npy")
+    assert paths(bf.read_episodes(tmp_path / "log.npy", layout="lines")) == [[1, 2], [3, 4]]
+
+
+def test_numpy_archives(tmp_path):
+    np.savez(tmp_path / "a.npz", observations=[[1, 2, 3], [3, 2, 2]], actions=[[0, 1], [1, 1]])
+    assert bf.read_episodes(tmp_path / "a.npz").actions.tolist() == [0, 1, 1, 1]
+    np.savez(tmp_path / "b.npz", observations=[1, 2, 3, 4], timeouts=[0, 1, 0, 1])
+    assert paths(bf.read_episodes(tmp_path / "b.npz")) == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("name", ["log.npy", "log.npz"])
+def test_pickled_arrays_are_not_opened(tmp_path, name):
+    ragged = np.array([[1, 2], [3]], dtype=object)
+    (np.save if name == "log.npy" else np.savez)(tmp_path / name, ragged)
+    with pytest.raises(ValueError, match="without pickled objects"):
+        bf.read_episodes(tmp_path / name)
+
+
+def test_count_matrices(tmp_path):
+    matrix = sp.csr_array([[0, 5, 1], [2, 0, 0], [0, 0, 0]])
+    sp.save_npz(tmp_path / "counts.npz", matrix)
+    scipy.io.mmwrite(tmp_path / "counts.mtx", matrix)
+    for source in (tmp_path / "counts.npz", tmp_path / "counts.mtx", matrix):
+        counts = bf.read_counts(source, terminal_contexts=["2"])
+        assert counts == bf.TransitionCounts.from_matrices(matrix, terminal_contexts=[2])
+    for name in ("counts.npz", "counts.mtx"):
+        with pytest.raises(ValueError, match="Read it with read_counts"):
+            bf.read_episodes(tmp_path / name)
+    with pytest.raises(ValueError, match="no steps to skip"):
+        bf.read_counts(matrix, lag=2)
+
+
+def test_folders_and_lists(tmp_path):
+    for name, text in {"run10.txt": "5\n6\n", "run2.txt": "1\n2\n", "_log.txt": "x\n"}.items():
+        (tmp_path / name).write_text(text)
+    assert paths(bf.read_episodes(tmp_path)) == [[1, 2], [5, 6]]
+    assert paths(bf.read_episodes([tmp_path / "run10.txt", tmp_path / "_log.txt"])) == [
+        ["5", "6"],
+        ["x"],
+    ]
+    (tmp_path / "labels.csv").write_text("context\n1\n")
+    with pytest.raises(ValueError, match=r"one format, but has \.csv and \.txt"):
+        bf.read_episodes(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"nothing\.csv"):
+        bf.read_episodes(tmp_path / "nothing.csv")
+    with pytest.raises(TypeError, match="path must be"):
+        bf.read_episodes(3)

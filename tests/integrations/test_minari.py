@@ -1,0 +1,68 @@
+"""Minari data sets, written by Minari itself."""
+
+import warnings
+
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+from bmdp_fast.integrations.minari import read_minari
+
+
+@pytest.fixture
+def create(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+    def create(space, terminated, truncated):
+        """Store one episode of two steps that terminates, and one that is truncated."""
+        buffers = [
+            EpisodeBuffer(
+                observations=observations,
+                actions=[0, 1],
+                rewards=[0.0, float(ends)],
+                terminations=[False, ends],
+                truncations=[False, not ends],
+            )
+            for observations, ends in [(terminated, True), (truncated, False)]
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # It asks for an author and the like.
+            return minari.create_dataset_from_buffers(
+                "toy/log-v0", buffers, observation_space=space, action_space=spaces.Discrete(2)
+            )
+
+    return create
+
+
+def test_only_a_terminated_episode_ends_in_a_terminal_context(create, tmp_path):
+    dataset = create(spaces.Discrete(9), [0, 1, 8], [0, 2, 1])
+    for source in (dataset, "toy/log-v0", tmp_path / "toy" / "log-v0"):
+        episodes = read_minari(source)
+        assert episodes.to_frame()["context"].tolist() == [0, 1, 8, 0, 2, 1]
+        assert episodes.actions.tolist() == [0, 1, 0, 1]
+        assert episodes.rewards.tolist() == [0, 1, 0, 0]
+        assert episodes.terminal_contexts.tolist() == [8]
+
+
+def test_tuples_become_text_and_flags_can_be_set_aside(create):
+    space = spaces.Tuple([spaces.Discrete(30), spaces.Discrete(2)])
+    dataset = create(space, ([12, 20, 20], [0, 1, 1]), ([20, 12, 12], [1, 0, 0]))
+    with pytest.raises(ValueError, match=r"terminal_contexts=\[\]"):
+        read_minari(dataset)
+    assert read_minari(dataset, terminal_contexts=[]).context_ids.tolist() == ["12 0", "20 1"]
+
+
+def test_continuous_observations_need_encoding(create):
+    path = np.array([[0.1], [0.5], [0.9]], np.float32)
+    dataset = create(spaces.Box(0, 1, (1,)), path, path / 2)
+    with pytest.raises(ValueError, match="encode="):
+        read_minari(dataset)
+    episodes = read_minari(dataset, encode=lambda values: (values[:, 0] * 3).astype(int))
+    assert episodes.to_frame()["context"].tolist() == [0, 1, 2, 0, 0, 1]
+
+
+def test_other_objects_are_refused():
+    with pytest.raises(TypeError, match="MinariDataset"):
+        read_minari({"observations": [1]})
