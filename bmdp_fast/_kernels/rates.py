@@ -155,7 +155,7 @@ def exact_rates(
     decoding, emissions, initial, policies = contexts
     bounds, states, shares = work
     for x in range(len(decoding)):
-        i, q, first, own = np.int64(decoding[x]), emissions[x], initial[x], policies[x]
+        i, q, first, own = decoding[x], emissions[x], initial[x], policies[x]
         for j in range(len(bounds)):
             bounds[j], scale = _limit(moments, i, j, first)
             if not shared:  # The move shifts the occupancy, so leave room for it.

@@ -207,7 +207,8 @@ def _complete(model: BlockMDP, log: Episodes, completer: RewardCompleter) -> tup
     shown = ~np.isnan(log.rewards) & ~np.isin(sources, dynamics.terminal)
     if not shown.any():
         raise ValueError("The log reveals rewards only in terminal contexts, which pay nothing.")
-    sources, actions, targets, seen = (a[shown] for a in (sources, actions, targets, log.rewards))
+    sources, actions, targets = sources[shown], actions[shown], targets[shown]
+    seen = log.rewards[shown]
     payoffs = terminal_payoffs(targets, seen, dynamics.terminal, model.n_contexts)
     rest = seen - payoffs[targets]
     n_cells = len(np.unique(sources.astype(np.int64) * shape[1] + actions))
@@ -215,7 +216,7 @@ def _complete(model: BlockMDP, log: Episodes, completer: RewardCompleter) -> tup
         f"Rewards: {len(seen):,} revealed, on {n_cells / (shape[0] * shape[1]):.0%} of the cells. "
     )
     if np.ptp(rest) <= 1e-9 * np.abs(seen).max():
-        rewards = np.full(shape, np.median(rest))
+        rewards: Floats = np.full(shape, np.median(rest))
         text += "They depend only on how an episode ends." if payoffs.any() else "All are equal."
     else:
         # A fixed order makes the result independent of the order of the episodes.
@@ -224,8 +225,9 @@ def _complete(model: BlockMDP, log: Episodes, completer: RewardCompleter) -> tup
         gated = completer.predict_gated(np.indices(shape, dtype=np.int32).reshape(2, -1).T)
         rewards = gated.rewards.reshape(shape)
         text += (
-            f"Completed from the states and {completer.rank_} factors, with noise "
-            f"{completer.noise_:.2g}; the gate abstains on {gated.abstained.mean():.0%} of the cells."
+            f"Their noise is about {completer.noise_:.2g}.\nCompletion: the states and "
+            f"{completer.rank_} further factors. It abstains on {gated.abstained.mean():.0%} of "
+            "the cells."
         )
     rewards = rewards + dynamics.ahead(payoffs)[model.decoding]
     rewards[dynamics.terminal] = 0

@@ -17,6 +17,7 @@ from scipy.sparse.linalg import LinearOperator, gmres, splu
 from bmdp_fast._kernels.types import Floats
 
 DENSE_SIDE = 200
+DIRECT_SIDE = 2500  # Up to here a factorisation is cheap, however much it fills in.
 TOLERANCE = 1e-10  # Of the residual, relative to the right-hand side.
 ROUNDING = 8 * np.finfo(np.float64).eps  # The residual that rounding leaves, relative to x.
 STALLED = 0.5  # A method that leaves more of the residual after a cycle has stalled.
@@ -90,10 +91,10 @@ def solve_chain(
 def _methods(system: Any) -> Iterator[tuple[str, int, Operator]]:
     """Yield each method's name, cycle length and preconditioner, built only when it is reached."""
     yield "gmres", 8, lambda vector: vector
-    if not _is_local(system):
-        # Coarse grids and factors of a well-connected graph fill in, so try harder first.
-        yield "gmres", 60, lambda vector: vector
-    if system.nnz < 2**31:
+    if system.shape[0] > DIRECT_SIDE and system.nnz < 2**31:
+        if not _is_local(system):
+            # Coarse grids and factors of a well-connected graph fill in, so try harder first.
+            yield "gmres", 60, lambda vector: vector
         yield "multigrid", 20, _multigrid(system)
     yield "direct", 60, splu(sp.csc_array(system)).solve
 
@@ -102,7 +103,8 @@ def _is_local(system: Any, n_probes: int = 8) -> bool:
     """Tell a graph like a grid, whose neighbourhoods grow slowly, from one like a random graph."""
     sizes = []
     for start in np.linspace(0, system.shape[0] - 1, n_probes).astype(int):
-        reached, counts = np.array([start]), []
+        reached = np.array([start])
+        counts: list[int] = []
         while len(counts) < 8 and len(reached) < system.shape[0] // 2:
             reached = np.union1d(reached, system[reached].indices)
             counts.append(len(reached))

@@ -3,12 +3,14 @@
 A plan flatters itself twice over. It picks the actions whose estimates were lucky, which fresh
 data undo. And it assumes that a state's contexts are alike, so an action that was logged only in
 the most hopeful of them looks good in all; refitting the same blocks would repeat that mistake.
-So the policy is evaluated in a model of the held-out transitions that is free to disagree:
+So the blocks are first tested, by leave-one-out likelihood, against the best mixture
 
-    P(y | x, a)  is proportional to  beta N(x, a, y) + alpha N(x, y) + P_blocks(y | x, a)
+    beta N(x, a, y) + alpha N(x, y) + P_blocks(y | x, a)
 
-Leave-one-out likelihood chooses alpha and beta. They vanish when the blocks are right, which
-keeps the estimate precise on sparse logs, and otherwise each context speaks for itself.
+If they pass, the policy is evaluated in the refitted blocks, which is precise even on a sparse
+log. If not, each cell follows its own held-out transitions, plus one imaginary transition from the
+last two terms. The best beta would shrink the cells further, which helps a prediction but biases
+a value.
 """
 
 from typing import NamedTuple
@@ -40,7 +42,7 @@ class Steps(NamedTuple):
 
     def take(self, rows: Array) -> "Steps":
         """Return some of the transitions."""
-        return Steps(*(column[rows] for column in self))
+        return Steps._make(column[rows] for column in self)
 
 
 class Estimate(NamedTuple):
@@ -102,9 +104,9 @@ class HeldOut:
         else:
             one_state = np.ones((1, 1)), np.zeros(model.n_contexts, np.int32), model.fallback
             self.prior = BlockMDP(*one_state, terminal_contexts=dynamics.terminal)
-        self.alpha, self.beta, self.misfit = self._tune()
+        self.alpha, self.misfit = self._tune()
 
-    def _block_counts(self, steps: Steps) -> tuple[Floats, Floats, Floats, Floats]:
+    def _block_counts(self, steps: Steps) -> tuple[Floats, Floats, Ints, Floats]:
         """Return counts [a, s, t] and arrivals [y], each followed by its pseudo-counts."""
         states, size = self.prior.decoding, self.prior.n_states
         rows = steps.actions.astype(np.int64) * size + states[steps.sources]
@@ -115,7 +117,7 @@ class HeldOut:
         emitted = np.bincount(states)[states] * self.prior.emissions + 1e-3
         return blocks, PRIOR * pooled / pooled.sum(axis=1, keepdims=True), arrivals, emitted
 
-    def _tune(self) -> tuple[float, float, float]:
+    def _tune(self) -> tuple[float, float]:
         from scipy.optimize import minimize
 
         n, n_actions = self.prior.n_contexts, self.dynamics.model.n_actions
@@ -146,8 +148,8 @@ class HeldOut:
         gain = float(-np.log(base).mean() - best.fun)
         # Two weights must earn their place, as in the Bayesian information criterion.
         if gain * len(base) <= np.log(len(base) + 1):
-            return 0.0, 0.0, 0.0
-        return float(np.exp(best.x[0])), float(np.exp(best.x[1])), gain
+            return 0.0, 0.0
+        return float(np.exp(best.x[0])), gain
 
     def _fit(self, steps: Steps) -> Dynamics:
         model, states = self.dynamics.model, self.prior.decoding
@@ -163,9 +165,9 @@ class HeldOut:
         if not self.misfit:
             return BlockDynamics(backing)
         tries = tally(steps.sources, steps.actions, None, (n, n_actions))
-        spare = 1 / (self.beta * tries + self.alpha * tries.sum(axis=1, keepdims=True) + 1)
+        spare = 1 / ((tries + 1) * (self.alpha * tries.sum(axis=1, keepdims=True) + 1))
         cells = steps.sources.astype(np.int64) * n_actions + steps.actions
-        own = self.beta * spare.ravel()[cells], (cells, steps.targets)
+        own = 1 / (tries.ravel()[cells] + 1), (cells, steps.targets)
         table = sp.csr_array(own, shape=(n * n_actions, n))
         pooled = sp.csr_array((np.ones(len(cells)), (steps.sources, steps.targets)), shape=(n, n))
         return SparseDynamics(model, table, spare, backing, pooled, self.alpha * spare)

@@ -7,7 +7,7 @@ log of short episodes they are independent draws, and whole actions would fall o
 import numpy as np
 
 from bmdp_fast._kernels.hashing import hash_episodes
-from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast.data.episodes import Episodes
 
 MIN_PIECES = 100
@@ -19,7 +19,8 @@ def draw_lots(episodes: Episodes, rng: np.random.Generator) -> tuple[Episodes, F
     The transitions keep their order. The lots do not depend on the order of the episodes.
     """
     pieces = _cut(episodes, max(episodes.n_transitions // MIN_PIECES, 1))
-    hashes, earned = np.empty(len(pieces)), np.zeros(len(pieces))
+    hashes = np.empty(len(pieces))
+    earned: Array = np.zeros(len(pieces))
     hash_episodes(pieces.offsets, pieces.contexts, pieces._kernel_actions, np.uint64(0), hashes)
     if pieces.rewards is not None:
         owners = np.repeat(np.arange(len(pieces)), pieces.lengths - 1)

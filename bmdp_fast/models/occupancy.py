@@ -35,7 +35,7 @@ def chances(stage: Array, n_actions: int) -> Floats:
     return stage if stage.ndim == 2 else (stage[:, None] == np.arange(n_actions)).astype(float)
 
 
-def state_totals(model: BlockMDP, weights: Floats, stage: Array) -> Floats:
+def state_totals(model: BlockMDP, weights: Floats, stage: Array) -> Array:
     """Sum ``weights[x]`` times the chance of action a in x over each state's contexts, [s, a]."""
     shape = model.n_states, model.n_actions
     if stage.ndim == 1:

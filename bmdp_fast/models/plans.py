@@ -1,5 +1,6 @@
 """A policy, with its value and the reasons to doubt that value."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from bmdp_fast.data.ids import lookup_known, terminal_codes
 STANDARD_ERRORS = 2.3  # Student's t at 95%, for the ten folds of the jackknife.
 MATERIAL = 0.1  # The share of the promised gain over the log that may be missing.
 MAX_MISFIT = 0.1  # Nats a transition.
-MAX_UNSEEN = 0.25
 
 
 class Plan(Frozen):
@@ -111,11 +111,12 @@ class Plan(Frozen):
                 f"The held-out episodes are too few to check it: their standard error, "
                 f"{error:.2g}, could hide all of the promised gain over the log, {gain:.2g}."
             )
-        if (self.misfit or 0) > MAX_MISFIT and (self.unseen_share or 0) > MAX_UNSEEN:
+        if (self.misfit or 0) > MAX_MISFIT:
             reasons.append(
-                f"{self.unseen_share:.0%} of the plan's decisions were never logged in that "
-                "context and rest on other contexts of its state, yet those are not alike: a "
-                f"context's own transitions predict {self.misfit:.2f} nats a step better."
+                "The contexts of a state are not alike: a context's own transitions predict "
+                f"{self.misfit:.2f} nats a step better than its state's. So an action is credited "
+                "with the outcomes of the contexts where it happened to be logged, and even the "
+                "held-out value may flatter it."
             )
         return reasons
 
@@ -134,7 +135,8 @@ class Plan(Frozen):
         """
         terminal = terminal_codes(self.context_ids, self.terminal_contexts)
         codes = np.delete(np.arange(len(self.context_ids)), terminal)
-        actions, columns = self.policy[..., codes].ravel(), {}
+        actions = self.policy[..., codes].ravel()
+        columns: dict[str, Array] = {}
         if self.horizon is not None:
             columns["step"] = np.repeat(np.arange(self.horizon), len(codes))
             codes = np.tile(codes, self.horizon)
@@ -174,7 +176,7 @@ class Plan(Frozen):
         if self.held_out_value is None:
             lines.append("The promise has not been checked on held-out episodes.")
         elif doubts := self.doubts:
-            lines += ["The model's promise is NOT to be trusted.", *(f"- {d}" for d in doubts)]
+            lines += ["The model's promise is NOT to be trusted.", *map(_bullet, doubts)]
         else:
             lines.append("The held-out episodes agree with the promise.")
         return "\n".join(lines)
@@ -183,3 +185,7 @@ class Plan(Frozen):
         return (
             f"Plan({len(self.context_ids)} contexts, {self._criterion()}, value {self.value:.6g})"
         )
+
+
+def _bullet(sentence: str) -> str:
+    return textwrap.fill(sentence, 88, initial_indent="- ", subsequent_indent="  ")

@@ -71,7 +71,7 @@ class TabularMDP(Frozen):
         entries = []
         for action, part in enumerate(parts):
             values = check_probabilities(f"transitions[{action}].data", part.data)
-            totals = np.bincount(part.row, values, n)
+            totals: Array = np.bincount(part.row, values, n)
             if (off := (totals > 0) & (np.abs(totals - 1) > SUM_TOLERANCE)).any():
                 raise ValueError(
                     f"Rows of transitions must sum to one, but row {off.argmax()} of action "

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
 from bmdp_fast._kernels.concentration import sum_episodes
-from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.arguments import (
     check_floats,
     check_integer,
@@ -139,7 +139,7 @@ def _check_function(behaviour: Behaviour, function: ArrayLike) -> Floats:
     return np.array(values, order="C", ndmin=2)
 
 
-def _later_mean(behaviour: Behaviour, means: Floats) -> float:
+def _later_mean(behaviour: Behaviour, means: Array) -> float:
     """Return the expected sum after an episode's first context, from the states' `means` [h, s]."""
     states, chains = behaviour.second, behaviour.chains
     if len(chains) == len(means) == 1:

@@ -60,10 +60,12 @@ def rate_function(
     behaviour = Behaviour(model, policy, episode_length)
     into, exits = arrival_table(model.transitions), exit_divergences(model.transitions)
     moments = _moments(behaviour, into, exits)
-    contexts, rates = (model.decoding, model.emissions, model.initial), np.empty(model.n_contexts)
+    states, emissions, initial = model.decoding, model.emissions, model.initial
+    rates = np.empty(model.n_contexts)
 
     def screen(span: tuple[int, int]) -> None:
-        series_rates(moments, *(column[slice(*span)] for column in contexts), rates[slice(*span)])
+        part = slice(*span)
+        series_rates(moments, states[part], emissions[part], initial[part], rates[part])
 
     thread_map(screen, spans(model.n_contexts, WORK // (8 * model.n_states) + 1), n_jobs)
     # Taking a state's only context away leaves no model.
@@ -71,18 +73,18 @@ def rate_function(
     rates[model.emissions == 0] = 0
 
     heavy, shared = np.flatnonzero(np.isnan(rates)), behaviour.shared
-    copies = np.arange(len(heavy))
+    firsts = copies = np.arange(len(heavy))
     if shared:  # Contexts that differ in nothing are solved once.
-        keys = np.column_stack([column[heavy] for column in contexts])
+        keys = np.column_stack([states[heavy], emissions[heavy], initial[heavy]])
         _, firsts, copies = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    distinct = heavy[firsts] if shared else heavy
+    distinct = heavy[firsts]
     solved = np.empty(len(distinct))
     tables = np.array(model.transitions), into, exits, moments
     flow = behaviour.opening, behaviour.second, behaviour.policies, behaviour.chains
 
     def solve(span: tuple[int, int]) -> None:
         chosen = distinct[slice(*span)]
-        own = *(column[chosen] for column in contexts), behaviour.own(chosen)
+        own = states[chosen], emissions[chosen], initial[chosen], behaviour.own(chosen)
         work = np.empty(model.n_states), np.empty((2, model.n_states)), np.empty(into.shape[1])
         exact_rates(tables, flow, own, behaviour.n_steps, shared, work, solved[slice(*span)])
 

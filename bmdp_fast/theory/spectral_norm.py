@@ -98,7 +98,7 @@ def _departures(model: BlockMDP, episodes: Episodes, stage: Floats) -> Floats:
     steps = np.arange(len(episodes.contexts)) - np.repeat(episodes.offsets[:-1], n_steps + 1)
     # An episode's first two transitions take their plain expectation.
     before = (steps >= 1) & (steps < np.repeat(n_steps, n_steps + 1) - 1)
-    earlier = np.bincount(episodes.contexts[before], minlength=model.n_contexts)
-    earlier = earlier + np.sum(n_steps >= 2) * model.initial
+    earlier = np.sum(n_steps >= 2) * model.initial
+    earlier += np.bincount(episodes.contexts[before], minlength=model.n_contexts)
     states = next_states(model, state_totals(model, earlier, stage))
     return np.sum(n_steps >= 1) * model.initial + states[model.decoding] * model.emissions

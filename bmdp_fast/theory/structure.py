@@ -29,7 +29,7 @@ def emission_range(model: BlockMDP) -> tuple[Floats, Floats]:
 
 
 def sign_vectors(size: int, start: int, stop: int) -> Floats:
-    """Return some corners of the cube [-1, 1]^size; the first half has one of each opposite pair."""
+    """Return some corners of [-1, 1]^size. The first half has one of each opposite pair."""
     return 1.0 - 2 * (np.arange(start, stop)[:, None] >> np.arange(size) & 1)
 
 

@@ -1,0 +1,40 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import bmdp_fast as bf
+from bmdp_fast.cli import main
+
+MODEL = bf.generators.symmetric_mdp(60, random_state=0)
+
+
+@pytest.fixture(autouse=True)
+def _log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log = MODEL.simulate(400, 21, random_state=0)
+    log.with_rewards(MODEL.decoding[log.transitions()[0]]).to_frame().to_csv("log.csv", index=False)
+
+
+def test_it_writes_the_policy_and_prints_the_report(capsys):
+    assert main(["plan", "log.csv"]) == 0
+    assert np.array_equal(pd.read_csv("policy.csv").action, 1 - MODEL.decoding)
+    assert "on held-out episodes" in capsys.readouterr().out
+
+
+def test_options_and_a_stored_result(capsys):
+    options = "--states 2 --horizon 3 --discount 0.5 --test-size 0 -o out.csv --save result.bmdp"
+    assert main(["plan", "log.csv", *options.split()]) == 0
+    report, stored = capsys.readouterr().out, bf.load("result.bmdp")
+    assert "horizon 3, discount 0.5" in report
+    assert "not been checked" in report
+    assert str(stored) in report
+    assert pd.read_csv("out.csv").action.tolist() == stored.to_frame().action.tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["-o", "log.csv"], "would replace the log"), (["--column", "reward="], "reveals no reward")],
+)
+def test_mistakes_get_one_line(options, message, capsys):
+    assert main(["plan", "log.csv", *options]) == 1
+    assert message in capsys.readouterr().err

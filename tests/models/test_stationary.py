@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import bmdp_fast as bf
+from bmdp_fast.theory import occupancy, stationary_distribution
+
+
+def time_average(chain, start):
+    """A lazy chain has no period, and the same long-run shares."""
+    return start @ np.linalg.matrix_power((chain + np.eye(len(chain))) / 2, 2**20)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sparse_chains_with_periods_and_separate_parts(seed):
+    rng = np.random.default_rng(seed)
+    kernels = np.eye(15)[rng.integers(15, size=(2, 15))]
+    kernels[rng.random((2, 15)) < 0.1 * (seed % 2)] = 0
+    initial, fallback = rng.dirichlet(np.ones(15)), np.eye(15)[rng.integers(15, size=2)].mean(0)
+    policy = np.eye(2)[rng.integers(2, size=15)]
+    policy[:3] = 0.5
+    model = bf.TabularMDP(kernels, initial, fallback=fallback)
+    kernels[kernels.sum(axis=2) == 0] = fallback
+    expected = time_average(np.einsum("xa,axy->xy", policy, kernels), initial)
+    assert stationary_distribution(model, policy) == pytest.approx(expected, abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_block_chains_with_periods_and_separate_parts(seed):
+    rng, f = np.random.default_rng(seed), np.arange(12) % 6
+    p = np.eye(6)[rng.integers(6, size=(2, 6))]
+    model = bf.BlockMDP(p, f, np.repeat([0.3, 0.7], 6), rng.dirichlet(np.ones(12)))
+    policy = rng.integers(2, size=12)
+    expected = time_average(p[policy, f][:, f] * model.emissions, model.initial)
+    assert stationary_distribution(model, policy) == pytest.approx(expected, abs=1e-8)
+
+
+def test_a_long_cycle_and_a_steep_slope():
+    n, nodes = 100_000, np.arange(100_000)
+    cycle = bf.TabularMDP(sp.csr_array((np.ones(n), (nodes, (nodes + 1) % n))), nodes == 0)
+    np.testing.assert_allclose(stationary_distribution(cycle), 1 / n)
+    moves = [sp.eye_array(n, format="csr")[(nodes + d).clip(0, n - 1)] for d in (-1, 1)]
+    slope = stationary_distribution(bf.TabularMDP(0.25 * moves[0] + 0.75 * moves[1]))
+    assert slope[-3:] == pytest.approx([2 / 27, 2 / 9, 2 / 3])
+
+
+@pytest.mark.parametrize("form", ["uniform", "codes", "step chances"])
+def test_occupancy_matches_simulation(form):
+    rng, base = np.random.default_rng(0), bf.generators.dirichlet_mdp(9, 3, 2, random_state=0)
+    model = bf.BlockMDP(base.transitions, base.decoding, None, np.eye(9)[1], terminal_contexts=[0])
+    policy = {"codes": rng.integers(2, size=9), "step chances": rng.dirichlet([1, 1], (5, 9))}.get(
+        form
+    )
+    log, counts = model.simulate(50_000, 6, policy=policy, random_state=0), np.zeros((9, 2))
+    np.add.at(counts, log.transitions()[:2], 1 / log.n_transitions)
+    assert occupancy(model, policy, episode_length=6) == pytest.approx(counts, abs=0.004)
