@@ -7,6 +7,9 @@ contexts weakly, and enters as a field that follows the beliefs. Tables are as i
 A sweep in a fixed order visits an edge's two ends in turn, so one slot an edge is enough: each end
 reads the other's cavity distribution there and leaves its own. A repeated transition counts as
 parallel edges that share the slot.
+
+A hub moves the field by itself, and would flee from its own weight on every sweep. So it is taken
+out of the field while it chooses, pays for its own expected self-loops, and takes one state only.
 """
 
 import numpy as np
@@ -21,17 +24,19 @@ FLOOR = -30.0  # Least log-belief: products of two beliefs stay clear of slow, s
 
 @lean_inline
 def _settle(
-    affinities: Floats, sums: tuple[Floats, Floats], recent: tuple[Floats, Floats], field: Floats
+    affinities: Floats,
+    sums: tuple[Floats, Floats],
+    recent: tuple[Floats, Floats],
+    field: Floats,
+    n_transitions: float,
 ) -> None:
     """Move the recent float32 sums into the float64 ones, and work out the field again."""
     (mass, pairs), (recent_mass, recent_pairs) = sums, recent
     n_actions, n_states, width = pairs.shape
-    n_transitions = 0.0
     for channel in range(n_actions + 1):
         for state in range(width):
             mass[channel, state] += recent_mass[channel, state]
             recent_mass[channel, state] = field[channel, state] = 0
-            n_transitions += mass[channel, state] / 2
     for action in range(n_actions):
         for other in range(n_states):
             arriving = splat(mass[n_actions, other] / n_transitions)
@@ -56,32 +61,45 @@ def propagate(
     kinds: Ints,
     log_priors: Floats,
     affinities: Floats,
+    diagonal: Floats,
     beliefs: Floats,
     cavities: Floats,
     sums: tuple[Floats, Floats],
     recent: tuple[Floats, Floats],
     scratch: tuple[Floats, Floats, Floats],
-    period: float,
+    visits: Ints,
+    n_transitions: float,
 ) -> tuple[float, float]:
     """Update the beliefs of `contexts`; return their part of the Bethe evidence, and the change.
 
     `slots` gives each arriving entry's position among the leaving ones. Context x has the prior
     ``log_priors[kinds[x]]``. `sums` holds the expected departures [action, state] with the
     arrivals as one more row, and [action, next state, state], which times the affinities is the
-    expected count of transitions. The field is renewed every `period` transitions.
+    expected count of transitions. `diagonal` [action, state] is that of the affinities.
     """
     n_actions, n_states, width = len(affinities) // 2, affinities.shape[1], affinities.shape[2]
     recent_mass, recent_pairs = recent
-    messages, field, work = scratch  # Rows of work: log-belief, field, new minus old belief.
-    evidence, change, pending, edges = 0.0, 0.0, period, 0
+    messages, field, work = scratch  # Rows of work: log-belief, field, change in belief.
+    evidence, change, pending, edges = 0.0, 0.0, n_transitions, 0
     for index in range(len(contexts) + 1):
-        if pending >= period or edges > 2**16 or index == len(contexts):
-            _settle(affinities, sums, recent, field)
+        context = contexts[min(index, len(contexts) - 1)]
+        hub = index < len(contexts) and float(visits[context]) ** 2 > 4 * n_transitions
+        arrivals = 0.0
+        for side in range(2 if hub else 0):
+            indptr, neighbours, actions, weights = graph[side]
+            for entry in range(indptr[context], indptr[context + 1]):
+                arrivals += side * weights[entry]
+                channel = n_actions if side else np.int64(actions[entry])
+                for state in range(n_states):
+                    sums[0][channel, state] -= float(weights[entry]) * beliefs[context, state]
+        # A field that lags too far behind the beliefs makes them oscillate.
+        if hub or pending > n_transitions / 32 or edges > 2**16 or index == len(contexts):
+            _settle(affinities, sums, recent, field, n_transitions)
             pending, edges = 0.0, 0
         if index == len(contexts):
             break
-        context = contexts[index]
 
+        own_share = splat(arrivals / n_transitions)
         top = splat(-np.inf)
         for lane in range(0, width, WIDTH):
             belief, pull, row = load(log_priors, kinds[context] * width + lane), splat(0), 0
@@ -91,9 +109,12 @@ def propagate(
                     at = np.uint64(entry)
                     action, weight = np.int64(actions[at]), splat(weights[at])
                     origin = (side * n_actions + action) * n_states * width + lane
-                    pull = pull + weight * load(
-                        field, (n_actions if side else action) * width + lane
-                    )
+                    if side == 0:
+                        within = load(diagonal, action * width + lane)
+                        charge = load(field, action * width + lane) + own_share * within
+                    else:
+                        within, charge = splat(1), load(field, n_actions * width + lane)
+                    pull = pull + weight * charge
                     if neighbours[at] != context:
                         slot = np.uint64(slots[at] if side else entry)
                         message = splat(0)
@@ -102,16 +123,20 @@ def propagate(
                             message = message + share * load(affinities, origin + other * width)
                         store(messages, row * width + lane, message)
                         belief = belief + weight * log(message)
-                    elif side == 0:
-                        for state in range(lane, lane + WIDTH):
-                            work[2, state] = affinities[action, min(state, n_states - 1), state]
-                        belief = belief + weight * log(load(work, 2 * width + lane))
+                    else:
+                        belief = belief + weight * log(within)
                     row += 1
             store(work, lane, belief - pull)
             store(work, width + lane, pull)
             top = maximum(top, belief - pull)
 
         peak, weight = largest(top), splat(0)
+        if hub:
+            chosen = False
+            for state in range(width):
+                if chosen or work[0, state] < peak:
+                    work[0, state] = -np.inf
+                chosen = chosen or work[0, state] == peak
         for lane in range(0, width, WIDTH):
             belief = exp(maximum(load(work, lane) - splat(peak), splat(FLOOR)))
             store(work, lane, belief)
@@ -122,10 +147,10 @@ def propagate(
             belief = load(work, lane) / weight
             step = belief - load(beliefs, context * width + lane)
             store(work, lane, belief)
-            store(work, 2 * width + lane, step)
+            store(work, 2 * width + lane, belief if hub else step)
             store(beliefs, context * width + lane, belief)
             evidence += total(belief * load(work, width + lane))
-            change += total(maximum(step, splat(0)))
+            change += total(maximum(step, splat(0))) * float(visits[context])
 
         row, overlap = 0, splat(0)
         for side in range(2):

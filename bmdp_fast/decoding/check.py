@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Floats
 from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.ids import terminal_codes
 from bmdp_fast.decoding import estimation
 from bmdp_fast.decoding.graph import Graph
 from bmdp_fast.decoding.joint import joint_matrix
@@ -31,9 +32,10 @@ class ModelCheck:
         (smoothed towards one state) and the "table backing off to blocks".
     singular_values : array
         Of the scaled counts of all actions. The first is always large, and each further one above
-        `noise_level` shows one more state. Weaker structure may still be decodable.
+        `noise_level` shows one more state, or a way in which the behaviour policy depends on the
+        context. Weaker structure may still be decodable.
     noise_level : float
-        The second singular value once next contexts are shuffled.
+        The second singular value once actions and next contexts are shuffled.
     states : DataFrame
         Each state's number of contexts, share of the visits and most typical contexts.
     """
@@ -86,7 +88,7 @@ def check_model(
 ) -> ModelCheck:
     """Score `model`, which was fitted on `train`, and describe the decoding of all the `counts`."""
     states = _describe_states(decoded[decoded.state >= 0])
-    if counts.n_transitions > MAX_SPECTRUM_TRANSITIONS and len(counts._targets) > 10**6:
+    if counts.n_transitions > MAX_SPECTRUM_TRANSITIONS:
         counts = counts.split(MAX_SPECTRUM_TRANSITIONS / counts.n_transitions, random_state=rng)[1]
     values = _spectrum(counts, min(len(states) + 4, MAX_SINGULAR_VALUES), rng)
     noise = _spectrum(_shuffled(counts, rng), 2, rng)[-1]
@@ -116,11 +118,19 @@ def _likelihoods(model: BlockMDP, train: TransitionCounts, test: TransitionCount
     blocks = estimation.probabilities(model, *seen), estimation.probabilities(model, *held)
     rows, held_rows = (x.astype(np.int64) * model.n_actions + a for x, a, _ in (seen, held))
     table = sp.csr_array((counts.astype(np.float64), (rows, seen[2])), (n * model.n_actions, n))
-    hits, totals = table[held_rows, held[2]], table.sum(axis=1)
+    hits, totals, kinds = table[held_rows, held[2]], table.sum(axis=1), np.diff(table.indptr)
 
     def backing_off(fitted: Floats, base: Floats) -> Floats:
-        strength = _back_off_strength(counts, totals[rows], fitted)
-        return (hits + strength * base) / (totals[held_rows] + strength)
+        # With one transition left out, a next context seen once is not seen at all.
+        left_out = counts - 1, totals[rows] - 1, kinds[rows] - (counts == 1), fitted
+        step = len(counts) // 50_000 + 1
+        sample = [column[::step] for column in left_out]
+        best = minimize(
+            lambda point: -np.average(np.log(_discounted(point, *sample)), weights=counts[::step]),
+            x0=(0.5, 1.0),
+            bounds=((0, 0.99), (-3, 16)),
+        )
+        return _discounted(best.x, hits, totals[held_rows], kinds[held_rows], base)
 
     predictions = {
         "one state": one[1],
@@ -133,16 +143,11 @@ def _likelihoods(model: BlockMDP, train: TransitionCounts, test: TransitionCount
     )
 
 
-def _back_off_strength(counts: Ints, totals: Floats, base: Floats) -> float:
-    """Choose the weight of the base model by leaving out one training transition at a time."""
-    step = len(counts) // 200_000 + 1
-    counts, totals, base = counts[::step], totals[::step], base[::step]
-
-    def loss(log_strength: float) -> float:
-        strength = np.exp(log_strength)
-        return -float(counts @ np.log((counts - 1 + strength * base) / (totals - 1 + strength)))
-
-    return float(np.exp(minimize_scalar(loss, bounds=(-3, 16), options={"xatol": 0.05}).x))
+def _discounted(point: Floats, hits: Floats, totals: Floats, kinds: Floats, base: Floats) -> Floats:
+    """Predict from a row of counts by Pitman-Yor smoothing; `point` is (discount, log strength)."""
+    discount, strength = point[0], np.exp(point[1])
+    kept = np.maximum(hits - discount, 0)
+    return (kept + (strength + discount * kinds) * base) / (totals + strength)
 
 
 def _spectrum(counts: TransitionCounts, rank: int, rng: np.random.Generator) -> Floats:
@@ -151,16 +156,15 @@ def _spectrum(counts: TransitionCounts, rank: int, rng: np.random.Generator) -> 
 
 
 def _shuffled(counts: TransitionCounts, rng: np.random.Generator) -> TransitionCounts:
-    """Draw counts with the same departures, whose next contexts ignore where they came from."""
+    """Draw counts with the same margins, in which context, action and next context are unrelated."""
     sources, actions, targets, weights = counts._entries()
-    if weights.sum() > 4 * MAX_SPECTRUM_TRANSITIONS:
-        weights = rng.binomial(weights, 4 * MAX_SPECTRUM_TRANSITIONS / weights.sum())
+    weights = weights * ~np.isin(sources, terminal_codes(counts.context_ids, counts.terminal_contexts))
     return TransitionCounts._from_codes(
         sources=np.repeat(sources, weights),
-        actions=np.repeat(actions, weights),
+        actions=rng.permutation(np.repeat(actions, weights)),
         targets=rng.permutation(np.repeat(targets, weights)),
         counts=np.ones(weights.sum(), np.int64),
         context_ids=counts.context_ids,
         action_ids=counts.action_ids,
-        terminal_contexts=None,
+        terminal_contexts=counts.terminal_contexts,
     )

@@ -146,7 +146,24 @@ def split_states(
     return np.where(rng.random(len(labels)) < 0.5, twins[labels], labels)
 
 
-def merged(graph: Graph, found: Labelling, size: int, *, n_jobs: int | None = 1) -> Labelling:
-    """Merge the most alike states until `size` remain, and climb from there."""
-    groups = flow.merge_down(found.flows, graph.first, size).astype(np.uint16)
-    return climb(graph, groups[found.labels], size, n_jobs=n_jobs)
+def regrouped(
+    graph: Graph, found: Labelling, attempt: int, rng: np.random.Generator, n_jobs: int | None
+) -> Labelling:
+    """Try to leave a local optimum: split states, climb, merge the most alike, and climb again.
+
+    The first attempt splits every state, which mends gross faults. As merging tends to undo such
+    splits, every other attempt first dissolves a random state, and some split only half of them.
+    """
+    labels, size, first = found.labels, found.size, graph.first
+    if attempt % 2 and size > first + 2:
+        gone, size = rng.integers(first, size), size - 1
+        labels = labels - (labels > gone)
+        homeless = found.labels == gone
+        labels[homeless] = rng.integers(first, size, np.count_nonzero(homeless))
+        labels = climb(graph, labels, size, max_sweeps=2, n_jobs=n_jobs).labels
+    states = first + rng.permutation(size - first)
+    states = states[: len(states) // 2] if attempt % 4 == 2 else states
+    labels = split_states(graph, labels, size, states, rng)
+    wider = climb(graph, labels, size + len(states), max_sweeps=5, n_jobs=n_jobs)
+    groups = flow.merge_down(wider.flows, first, found.size).astype(np.uint16)
+    return climb(graph, groups[wider.labels], found.size, n_jobs=n_jobs)

@@ -31,6 +31,16 @@ def _later_ends(graph: Graph) -> Ints:
     return np.maximum(sources, targets, out=sources)
 
 
+def _has_stalled(history: list[float]) -> bool:
+    """Tell whether the evidence is level, or has long been wandering below its peak."""
+    tolerance = max(0.3, 1e-3 * history[-1])
+    if len(history) >= WINDOW and np.ptp(history[-WINDOW:]) < tolerance:
+        return True
+    # The first sweeps inherit the overconfidence of hard labels.
+    earlier = history[WINDOW : -3 * WINDOW]
+    return bool(earlier) and max(history[-3 * WINDOW :]) < max(earlier) + tolerance
+
+
 def propagate(
     graph: Graph,
     labels: Ints,
@@ -63,22 +73,23 @@ def propagate(
         prior = fit_prior(graph, (members @ beliefs)[:, :size].astype(np.float64))
         affinities = flow.affinities(flows)
         table, pairs = flow.as_table(affinities, affinities, 1), np.zeros(recent[1].shape)
+        diagonal = np.ones((n_actions, width), np.float32)
+        diagonal[:, :size] = affinities.diagonal(axis1=1, axis2=2)
         bethe, change = 0.0, 0.0
         for piece in pieces:
             graph.tick()
             part, moved = kernels.propagate(
-                *(graph.edges, graph.slots, piece, graph.kinds, prior.table, table),
-                *(beliefs, cavities, (mass, pairs), recent, scratch, total / 32),
+                *(graph.edges, graph.slots, piece, graph.kinds, prior.table, table, diagonal),
+                *(beliefs, cavities, (mass, pairs), recent, scratch, graph.visits, float(total)),
             )
-            bethe, change = bethe + part, change + moved / len(contexts)
+            bethe, change = bethe + part, change + moved / (2 * total)
         graph.tick(1)
         expected = np.einsum("as,ast,t->", mass[:-1, :size], affinities, mass[-1, :size]) / total
         history.append(bethe + total - expected)
         found = pairs[:, :, :size].transpose(0, 2, 1) * affinities
         if len(history) > held:
             flows = found
-            rise = history[-1] - history[-WINDOW] if len(history) > held + WINDOW else np.inf
-            converged = change < TOLERANCE or rise < max(0.3, 1e-3 * history[-1])
+            converged = change < TOLERANCE or _has_stalled(history[held:])
 
     # Cheeseman and Stutz: charge for the parameters as if the expected counts had been seen.
     charge = np.sum(found * np.log(affinities)) - flow.marginal_gain(found)[0]

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ from bmdp_fast._kernels.vectors import WIDTH, padded
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding import joint, propagation
 from bmdp_fast.decoding.clustering import cluster
-from bmdp_fast.decoding.descent import Labelling, climb, merged, split_states
+from bmdp_fast.decoding.descent import Labelling, climb, regrouped, split_states
 from bmdp_fast.decoding.graph import Graph
 from bmdp_fast.decoding.solution import Solution, assess, has_twins, misfits, state_sizes
 
@@ -74,7 +74,7 @@ class Search:
         self, size: int, floor: float, rng: np.random.Generator, start: Ints | None = None
     ) -> Solution:
         """Do the first stage. Given labels to `start` from, try no others."""
-        streams = rng.spawn(1 if start is not None else 1 + self.allowance(size, 1, 7))
+        streams = rng.spawn(1 if start is not None else 1 + self.allowance(size, 1, 5))
         chains = [
             partial(self._chain, size, floor, start, index, stream)
             for index, stream in enumerate(streams)
@@ -93,41 +93,40 @@ class Search:
         self, size: int, floor: float, labels: Ints | None, index: int, rng: np.random.Generator
     ) -> tuple[Solution, bool]:
         """Climb from one start and repair the result; tell whether it explains the data."""
-        graph, n_states = self.graph, size - self.graph.first
+        graph = self.graph
         n_jobs = self.n_threads if index == 0 and graph.n_edges > LARGE else 1
-        if index == 1 and joint.memory_needed(graph, n_states) <= self.memory_limit:
-            labels = joint.joint_start(graph, n_states, self.svd_solver, rng)
-        elif labels is None:
-            labels = self._random_labels(size, rng)
+        if labels is None:
+            labels = self.start(size, rng, spectral=index == 1)
         found = climb(graph, labels, size, max_sweeps=15, n_jobs=n_jobs)
         best = assess(graph, found)
-        failures, patience = 0, self.allowance(size, 2, 6)
-        for attempt in range(5 * patience):
+        failures, patience = 0, self.allowance(size, 2, 4)
+        for attempt in range(3 * patience + 2):
             if best.evidence <= floor or failures >= patience:
                 break
             if best.converged and not has_twins(graph, best) and not misfits(graph, best):
                 return best, True
-            # Splitting all states mends gross faults; splitting few keeps what is right.
-            count = (n_states, max(n_states // 2, 1), min(n_states, 2))[attempt % 3]
-            states = graph.first + rng.permutation(n_states)[:count]
-            labels = split_states(graph, found.labels, size, states, rng)
-            wider = climb(graph, labels, size + count, max_sweeps=5, n_jobs=n_jobs)
-            other = merged(graph, wider, size, n_jobs=n_jobs)
+            other = regrouped(graph, found, attempt, rng, n_jobs)
             failures = 0 if other.gain > found.gain * (1 + 2e-4) else failures + 1
             if other.gain > found.gain or not found.converged:
                 found, best = other, assess(graph, other)
         return best, False
 
-    def _random_labels(self, size: int, rng: np.random.Generator) -> Ints:
-        return self.graph.labels(rng.permutation(len(self.graph.free)) % (size - self.graph.first))
+    def start(self, size: int, rng: np.random.Generator, *, spectral: bool = False) -> Ints:
+        """Return random labels, or on request and if it fits in memory, the spectral start."""
+        graph, n_states = self.graph, size - self.graph.first
+        if spectral and joint.memory_needed(graph, n_states) <= self.memory_limit:
+            return joint.joint_start(graph, n_states, self.svd_solver, rng)
+        return graph.labels(rng.permutation(len(graph.free)) % n_states)
 
-    def refine(self, labels: Ints, size: int) -> Solution:
+    def refine(self, labels: Ints, size: int, max_sweeps: int = propagation.MAX_SWEEPS) -> Solution:
         """Propagate beliefs from hard labels."""
-        sweeps = math.ceil(propagation.MAX_SWEEPS * max(self.effort, 1))
+        sweeps = math.ceil(max_sweeps * max(self.effort, 1))
         flows = self.graph.flows(labels, size)
         return propagation.propagate(self.graph, labels, flows, max_sweeps=sweeps)
 
-    def soft(self, hard: Solution, floor: float, rng: np.random.Generator) -> Solution:
+    def soft(
+        self, hard: Solution, floor: float, rng: np.random.Generator, n_starts: int | None = None
+    ) -> Solution:
         """Do the second and third stages."""
         size, best = hard.size, None
         if hard.evidence > floor:
@@ -136,7 +135,7 @@ class Search:
             best = self.refine(hard.labels, size)
             if hard.doubt < HIGH_DOUBT or self._is_clear(best):
                 return best
-        count = self.allowance(size, 2, 6)
+        count = n_starts or self.allowance(size, 2, 6)
         starts = [
             partial(self._fresh, size, floor, index, stream)
             for index, stream in enumerate(rng.spawn(count))
@@ -153,7 +152,7 @@ class Search:
         return best
 
     def _is_clear(self, found: Solution) -> bool:
-        return found.converged and not has_twins(self.graph, found)
+        return found.converged and found.doubt < HIGH_DOUBT and not has_twins(self.graph, found)
 
     def _fresh(self, size: int, floor: float, index: int, rng: np.random.Generator) -> Solution:
         """Propagate from a new start, alternately probed and random, and repair the result."""
@@ -165,12 +164,12 @@ class Search:
             best = self.refine(graph.labels(states), size)
         else:
             labels, flows = (
-                self._random_labels(size, rng),
+                self.start(size, rng),
                 propagation.sharp_flows(graph, size, rng),
             )
             best = propagation.propagate(graph, labels, flows, held=10)
         for rank in range(self.allowance(size, 1, 2) if n_states > 2 else 0):
-            if best.evidence <= floor or self._is_clear(best):
+            if best.evidence <= floor or not has_twins(graph, best):
                 break
             # Two true states that share a label make it large.
             groups = flow.merge_down(best.flows, graph.first, size - 1).astype(np.uint16)
@@ -180,10 +179,6 @@ class Search:
             other = self.refine(climb(graph, labels, size, max_sweeps=2).labels, size)
             best = other if other.evidence > best.evidence else best
         return best
-
-    def lighter(self) -> "Search":
-        """Return a search for when many sizes must be tried."""
-        return replace(self, effort=self.effort / 6)
 
     def _in_order(
         self, tasks: Sequence[Callable[[], Result]], n_threads: int, first_alone: bool

@@ -8,10 +8,12 @@ from bmdp_fast._kernels.types import Ints
 from bmdp_fast._kernels.vectors import WIDTH
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.descent import climb, split_states
-from bmdp_fast.decoding.search import HIGH_DOUBT, MIN_DOUBT, MIN_EVIDENCE, Search
-from bmdp_fast.decoding.solution import Solution, assess
+from bmdp_fast.decoding.search import HIGH_DOUBT, LARGE, MIN_DOUBT, MIN_EVIDENCE, Search
+from bmdp_fast.decoding.solution import Solution, assess, has_twins
 
-Fit = Callable[[Ints, int], Solution]
+Fit = Callable[[Ints, int, int], Solution]  # Of labels, their size and a number of sweeps.
+
+MAX_SURVEYS = 3
 
 
 class Selection:
@@ -33,37 +35,58 @@ class Selection:
 
     def run(self, rng: np.random.Generator) -> Solution:
         """Return the chosen solution."""
-        search, light, graph = self.search, self.search.lighter(), self.graph
+        search, first = self.search, self.graph.first
         if self.max_size == self.best.size:
             return self.best
-        size = min(graph.first + WIDTH, self.max_size)
-        top = self.note(light.hard(size, self.floor, rng))
-        self._survey(top, self._climb, rng)
+        size = min(first + WIDTH, self.max_size)
+        top = self.note(self._climb(search.start(size, rng), size, 12))
+        if top.evidence > self.floor:
+            self._survey(top, self._climb, rng)
+        if top.evidence <= self.floor or self.graph.n_edges <= LARGE:
+            size = min(max(size, self.best.size + WIDTH // 2), self.max_size)
+            top = self.note(self._climb(search.start(size, rng, spectral=True), size, 12))
+            self._survey(top, self._climb, rng)
+        for _ in range(MAX_SURVEYS if self.best.evidence > self.floor else 0):
+            # Two states that share a label come apart when every state is split.
+            before = self.best
+            size = min(2 * before.size - first, self.max_size)
+            top = self._climb(self._widened(before, size, rng), size, 12)
+            self._survey(self._merged(top, min(before.size + 3, size), self._climb), self._climb, rng)
+            if self.best.size <= before.size:
+                break
         if self.best.evidence > self.floor:
             self.note(search.hard(self.best.size, self.floor, rng, start=self.best.labels))
-
         if self.best.evidence <= self.floor or self.best.doubt > HIGH_DOUBT:
-            # Hard labels understate the evidence for weak structure, or miss it altogether.
-            if self.best.evidence <= self.floor and search.can_propagate(graph.first + 2):
-                halves = self._climb(graph.labels(0), graph.first + 2, 0)
-                self.note(search.soft(halves, self.floor, rng))
-            size = min(max(size, self.best.size + 2), self.max_size)
-            if search.can_propagate(size):
-                top = self._climb(self._widened(self.best, size, rng), size, 3)
-                self._survey(self.note(light.soft(top, self.floor, rng)), self._refine, rng)
+            self._soft_survey(rng)
         best = self.best
-        if not best.propagated and best.doubt >= MIN_DOUBT and search.can_propagate(best.size):
-            return search.refine(best.labels, best.size)
+        if (not best.converged if best.propagated else best.doubt >= MIN_DOUBT) and search.can_propagate(best.size):
+            best = search.refine(best.labels, best.size)
+            self.curve[best.size] = best.evidence, flow.gain(best.flows)
         return best
 
-    def _climb(self, labels: Ints, size: int, sweeps: int = 6) -> Solution:
+    def _soft_survey(self, rng: np.random.Generator) -> None:
+        """Survey by propagation, since hard labels understate weak structure or miss it."""
+        search, first = self.search, self.graph.first
+        if self.best.evidence <= self.floor and search.can_propagate(first + 2):
+            halves = self._climb(self.graph.labels(0), first + 2, 0)
+            self.note(search.soft(halves, self.floor, rng, n_starts=1))
+        size = min(max(first + WIDTH, self.best.size + 2), self.max_size)
+        if search.can_propagate(size):
+            top = self._climb(self._widened(self.best, size, rng), size, 3)
+            if self.best.evidence > self.floor:
+                top = search.refine(top.labels, size)
+            else:
+                top = search.soft(top, self.floor, rng, n_starts=1)
+            self._survey(self.note(top), self._refine, rng)
+
+    def _climb(self, labels: Ints, size: int, sweeps: int) -> Solution:
         found = climb(self.graph, labels, size, max_sweeps=sweeps, n_jobs=self.search.n_threads)
         return assess(self.graph, found)
 
-    def _refine(self, labels: Ints, size: int) -> Solution:
+    def _refine(self, labels: Ints, size: int, sweeps: int) -> Solution:
         if self.search.can_propagate(size):
-            return self.search.refine(labels, size)
-        return self._climb(labels, size)
+            return self.search.refine(labels, size, 8 * sweeps)
+        return self._climb(labels, size, sweeps)
 
     def _widened(self, found: Solution, size: int, rng: np.random.Generator) -> Ints:
         """Split the busiest states at random until there are `size`."""
@@ -76,18 +99,25 @@ class Selection:
 
     def _merged(self, found: Solution, size: int, fit: Fit) -> Solution:
         groups = flow.merge_down(found.flows, self.graph.first, size).astype(np.uint16)
-        return self.note(fit(groups[found.labels], size))
+        return self.note(fit(groups[found.labels], size, 3))
 
     def _survey(self, top: Solution, fit: Fit, rng: np.random.Generator) -> None:
-        """Double the states while that pays, then merge them away, in finer steps near the best."""
+        """Add states while that pays, then merge them away, in finer steps near the best."""
         first = self.graph.first
         while top.size < self.max_size and self.best is top:
-            size = min(2 * top.size - first, self.max_size)
-            top = self.note(fit(self._widened(top, size, rng), size))
+            if top.propagated:
+                size = top.size + max((top.size - first) // 4, 1)
+            elif has_twins(self.graph, top):
+                break
+            else:
+                size = 2 * top.size - first
+            size = min(size, self.max_size)
+            top = self.note(fit(self._widened(top, size, rng), size, 6))
         found = above = peak = top
         while found.size > first + 2:
             falling = found.size < peak.size - 1
-            if falling and found.propagated:
+            # Below the peak the curve is only for show, and one pass over it is enough.
+            if falling and (found.propagated or first + 2 in self.curve):
                 break
             step = max((found.size - first) // (3 if falling else 10), 1)
             previous, found = found, self._merged(found, found.size - step, fit)

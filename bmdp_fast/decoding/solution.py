@@ -21,7 +21,7 @@ SAMPLE = 400  # Contexts examined for misfit.
 
 
 class Solution(NamedTuple):
-    """`posteriors` is [context, padded state]; `doubt` is the chance that a visit is mislabelled."""
+    """`posteriors` is [context, padded state]. For `doubt`, see `doubt_of`."""
 
     labels: Ints
     posteriors: Floats
@@ -39,8 +39,10 @@ class Solution(NamedTuple):
 
 
 class Prior(NamedTuple):
-    """Log-probabilities [kind, padded state], and the census's log-probability with and without
-    its parameters integrated out."""
+    """Log-probabilities [kind, padded state], and the log-probability of the census behind them.
+
+    `marginal` integrates the prior's parameters out, where `fitted` plugs them in.
+    """
 
     table: Floats
     marginal: float
@@ -114,10 +116,11 @@ def has_twins(graph: Graph, solution: Solution) -> bool:
 
 
 def misfits(graph: Graph, solution: Solution) -> bool:
-    """Tell whether contexts repeat themselves more than their states explain.
+    """Tell whether contexts have habits of their own, beyond those of their states.
 
-    Two departures of one context by one action reach the same state with chance sum_t p(t)^2 if
-    the model holds, and more often if the context has habits of its own.
+    For a sample of contexts and actions, this estimates without bias the squared distance between
+    the context's next-state distribution and its state's. Times the number of departures, each
+    estimate has mean zero and a spread near one if the model holds.
     """
     indptr, targets, actions, weights = graph.edges[0]
     positions = np.linspace(0, graph.n_edges - 1, SAMPLE).astype(np.int64)
@@ -132,10 +135,11 @@ def misfits(graph: Graph, solution: Solution) -> bool:
     hits = np.bincount(cell_of, weights[entries])
     rows, row_of = np.unique(cells // size, return_inverse=True)
     totals = np.bincount(row_of, hits)
-    seen = np.bincount(row_of, hits * (hits - 1)) / totals
-    chance = np.square(flow.smoothed(solution.flows)).sum(axis=2)
-    expected = (totals - 1) * chance[rows % graph.n_actions, labels[rows // graph.n_actions]]
-    excess = seen - expected
-    # Measured against the pairs that ought to differ too, for chains that mostly stay put.
-    room = min(expected.sum(), (totals - 1 - expected).sum())
-    return bool(excess.sum() > max(0.03 * room, 3 * np.sqrt(np.square(excess).sum())))
+    model = flow.smoothed(solution.flows)[rows % graph.n_actions, labels[rows // graph.n_actions]]
+    excess = (
+        np.bincount(row_of, hits * (hits - 1)) / np.maximum(totals - 1, 1)
+        - 2 * np.bincount(row_of, hits * model[row_of, cells % size])
+        + totals * np.square(model).sum(axis=1)
+    )
+    excess = np.minimum(excess[totals > 1], 3)  # So that no hub decides alone.
+    return bool(excess.sum() > 3 * np.sqrt(np.square(excess).sum()))
