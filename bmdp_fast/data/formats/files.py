@@ -22,6 +22,7 @@ from bmdp_fast.data.formats.delimited import delimited_tables
 from bmdp_fast.data.formats.headers import (
     Header,
     content_lines,
+    data_above,
     find_header,
     first_full_line,
     is_number,
@@ -135,6 +136,11 @@ def _text_tables(
         yield from reader(chain([first], blocks), str(path), file)
         return
     header = header or _unnamed_header(path, lines, schema)
+    if (stray := data_above(lines, header)) is not None:
+        raise ValueError(
+            f"{path}, line {stray + 1} looks like data, but stands above the header in line "
+            f"{header.line + 1}. Move the header to the top, or delete the line."
+        )
     start = sum(map(len, first[:SAMPLE_BYTES].splitlines(keepends=True)[: header.line + 1]))
     blocks = filter(None, chain([first[start:]], blocks))
     if len(header.names) == 1:

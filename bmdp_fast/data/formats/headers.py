@@ -94,6 +94,18 @@ def _is_plausible(
     return tabular or words > 1 or (fits and numbers_below)
 
 
+def data_above(lines: list[str], header: Header) -> int | None:
+    """Return a line above the header that has numbers in the same places as one below it."""
+
+    def shape(number: int) -> list[bool]:
+        return [is_number(cell) for cell in split_cells(lines[number], header.separator)]
+
+    content = content_lines(lines)
+    below = [shape(number) for number in content if number > header.line]
+    above = (number for number in content if number < header.line and any(shape(number)))
+    return next((number for number in above if shape(number) in below), None)
+
+
 def first_full_line(lines: list[str]) -> Header | None:
     """Return the first line as wide as most, for a table whose names are not known."""
     content = content_lines(lines)

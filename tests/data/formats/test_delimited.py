@@ -197,6 +197,7 @@ BAD = {
     "no such column": (CLEAN.replace("context", "word"), "no context column.*'word'"),
     "two such columns": (CLEAN.replace("reward", "Context"), "two columns"),
     "no header": (lines(*ROWS), 'no context column.*layout="lines"'),
+    "rows above the header": (lines(*ROWS[:2], HEADER, *ROWS[3:]), "line 1 looks like data"),
     "header only": (HEADER, "has no rows"),
     "empty": ("\n\n", "is empty"),
     "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),

@@ -1,0 +1,124 @@
+"""Several pictures in one file: what ``--plot`` writes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from bmdp_fast._support.extras import require
+from bmdp_fast.data.atomic import replacing
+from bmdp_fast.data.formats.files import as_path
+from bmdp_fast.plotting import rewards, states
+from bmdp_fast.plotting.canvas import BLUE, GREY, ORANGE, draw_table, expect
+
+MAX_ACTIONS = 3
+PANEL_INCHES = 4.8, 4.0
+
+
+@contextmanager
+def _sheet(path: str | os.PathLike[str], n_rows: int, n_columns: int) -> Iterator[Any]:
+    """Yield a grid of axes, and then write it in the format that the extension names."""
+    size = n_columns * PANEL_INCHES[0], n_rows * PANEL_INCHES[1]
+    figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    target = as_path(path)
+    kind = target.suffix.lower().removeprefix(".") or "png"
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise ValueError(f"Cannot draw {target.name}. End its name in .png, .pdf or .svg.")
+    yield figure.subplots(n_rows, n_columns, squeeze=False)
+    with replacing(target) as file:
+        figure.savefig(file, format=kind, dpi=120)
+
+
+def decoding_report(decoder: Any, check: Any, path: str | os.PathLike[str]) -> None:
+    """Write the counts and latent transitions of the three commonest actions, and the evidence.
+
+    Parameters
+    ----------
+    decoder : LatentStateDecoder
+    check : ModelCheck
+        From `LatentStateDecoder.check`.
+    path : path
+        The extension chooses the format.
+    """
+    expect("decoder", decoder, "counts_", states.FITTED)
+    counts = decoder.counts_
+    totals = np.bincount(counts._actions, counts._counts, counts.n_actions)
+    shown = counts.action_ids[np.sort(np.argsort(-totals, kind="stable")[:MAX_ACTIONS])]
+    with _sheet(path, 2, len(shown) + 1) as grid:
+        for column, action in enumerate(shown if counts.n_actions > 1 else [None]):
+            states.count_matrix(decoder, action=action, ax=grid[0, column])
+            states.latent_transitions(decoder, action=action, ax=grid[1, column])
+        states.singular_values(check, ax=grid[0, -1])
+        if len(decoder.selection_) > 1:
+            states.selection_curve(decoder, ax=grid[1, -1])
+        else:
+            _likelihoods(check, grid[1, -1])
+
+
+def _likelihoods(check: Any, ax: Any) -> None:
+    gains = (check.likelihoods - check.likelihoods.iloc[0]).iloc[1:]
+    names = [name.replace(" off ", " off\n").replace("ed t", "ed\nt") for name in gains.index]
+    ax.bar_label(ax.bar(names, gains, color=[BLUE, GREY, GREY]), fmt="%.3f")
+    ax.margins(y=0.1)
+    ax.set(ylabel="nats a transition above one state", title="Held-out likelihood")
+
+
+def completion_report(completer: Any, audit: Any, path: str | os.PathLike[str]) -> None:
+    """Write the observed and completed tables, the fit, and the calibration of the intervals.
+
+    Parameters
+    ----------
+    completer : RewardCompleter
+    audit : RewardAudit or None
+        From `bmdp_fast.audit_rewards`. None leaves the calibration out.
+    path : path
+        The extension chooses the format.
+    """
+    with _sheet(path, *((1, 3) if audit is None else (2, 2))) as grid:
+        rewards.reward_table(completer, observed=True, ax=grid.flat[0])
+        rewards.reward_table(completer, ax=grid.flat[1])
+        rewards.reward_fit(completer, ax=grid.flat[2])
+        if audit is not None:
+            rewards.calibration_curve(audit, ax=grid.flat[3])
+
+
+def planning_report(result: Any, path: str | os.PathLike[str]) -> None:
+    """Write the rewards and the policy by state, and the promised value beside the held-out one.
+
+    Parameters
+    ----------
+    result : LearnedPolicy
+        From `bmdp_fast.learn_policy`.
+    path : path
+        The extension chooses the format.
+    """
+    expect("result", result, "plan", "the result of learn_policy")
+    with _sheet(path, 1, 3) as grid:
+        means, shown = rewards.by_state(result, result.rewards)
+        draw_table(grid[0, 0], means, shown, result.model.action_ids, "reward", cmap="viridis")
+        grid[0, 0].set(xlabel="action", ylabel="state", title="Mean completed reward")
+        rewards.policy_table(result, ax=grid[0, 1])
+        _values(result.plan, grid[0, 2])
+
+
+def _values(plan: Any, ax: Any) -> None:
+    points = [("policy,\nas promised", plan.value, None, ORANGE if plan.doubts else BLUE)]
+    if plan.held_out_value is not None:
+        points += [
+            (
+                "policy, held out\n(2 standard errors)",
+                plan.held_out_value,
+                2 * plan.held_out_error,
+                BLUE,
+            ),
+            ("logged\nbehaviour", plan.logged_value, None, GREY),
+        ]
+    for name, value, error, colour in points:
+        ax.errorbar([name], [value], error, fmt="o", color=colour, capsize=5, markersize=8)
+        ax.annotate(f"{value:.3g}", (name, value), (9, 0), textcoords="offset points", va="center")
+    verdict = "not checked" if len(points) == 1 else "in doubt" if plan.doubts else "no doubt found"
+    ax.set(
+        xlim=(-0.5, len(points) - 0.5), ylabel="expected return", title=f"The promise: {verdict}"
+    )

@@ -1,0 +1,148 @@
+"""Pictures of a decoding."""
+
+from typing import Any
+
+import numpy as np
+
+from bmdp_fast.plotting.canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    action_code,
+    draw_table,
+    expect,
+    get_axes,
+    label,
+    set_ticks,
+    write_shares,
+)
+
+MAX_PIXELS = 300
+FITTED = "a fitted LatentStateDecoder"
+
+
+def count_matrix(decoder: Any, *, action: Any = None, ax: Any = None) -> Any:
+    """Draw the counts of (context, next context), with the contexts grouped by state.
+
+    A context is as wide as its visits, and rare ones are pooled. The colour is the count over what
+    it would be if the next context did not depend on this one, so a block model gives even blocks.
+
+    Parameters
+    ----------
+    decoder : LatentStateDecoder
+    action : id, optional
+        By default all actions are summed, which can hide blocks in which they differ.
+    ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> log = bf.generators.symmetric_mdp(100, random_state=0).simulate(500, 21, random_state=0)
+    >>> decoder = bf.LatentStateDecoder(2, random_state=0).fit(log)
+    >>> count_matrix(decoder, action=0, ax=Figure().subplots()).get_title()
+    'Counts by state, action 0'
+    """
+    expect("decoder", decoder, "counts_", FITTED)
+    counts, labels = decoder.counts_, decoder.labels_
+    sources, actions, targets, weights = counts._entries()
+    visits = np.bincount(sources, weights, len(labels)) + np.bincount(targets, weights, len(labels))
+    order = np.lexsort((-visits, labels))[np.count_nonzero(labels < 0) :]
+    if action is not None:
+        chosen = actions == action_code(counts.action_ids, action)
+        sources, targets, weights = sources[chosen], targets[chosen], weights[chosen]
+    widths = visits[order] / visits.sum()
+    lefts = np.cumsum(widths) - widths
+    # Pixels that hold less than a few transitions each would show only noise.
+    spots = np.floor(lefts * np.clip(np.sqrt(weights.sum() / 6), 20, MAX_PIXELS)) + labels[order]
+    _, firsts, pixels = np.unique(spots, return_index=True, return_inverse=True)
+    pixel, side = np.zeros(len(labels), np.int64), len(firsts)
+    pixel[order] = pixels
+    sums = np.bincount(pixel[sources] * side + pixel[targets], weights, side**2).reshape(side, side)
+    chance = np.outer(sums.sum(axis=1), sums.sum(axis=0)) / max(weights.sum(), 1)
+    ratios = np.divide(sums, chance, out=np.zeros(sums.shape), where=chance > 0)
+    top = np.quantile(ratios[ratios > 0], 0.98) if ratios.any() else 1
+
+    ax = get_axes(ax)
+    edges = np.append(lefts[firsts], 1)
+    image = ax.pcolormesh(edges, edges, ratios, cmap="Blues", vmin=0, vmax=top, rasterized=True)
+    beyond = "max" if ratios.max() > top else "neither"
+    ax.figure.colorbar(image, ax=ax, label="count over chance", extend=beyond)
+    sizes = np.bincount(labels[order], widths, decoder.n_states_)
+    ends = np.cumsum(sizes)
+    for draw in (ax.hlines, ax.vlines):
+        draw(ends[:-1], 0, 1, color=ORANGE, linewidth=0.8 if len(sizes) < 12 else 0.3)
+    named = np.flatnonzero(sizes >= min(0.055, sizes.max()))
+    for axis in (ax.xaxis, ax.yaxis):
+        set_ticks(axis, (ends - sizes / 2)[named], named)
+    ax.set(
+        ylim=(1, 0),
+        xlabel="next contexts, by state",
+        ylabel="contexts, by state",
+        title="Counts by state" + ("" if action is None else f", action {label(action)}"),
+    )
+    return ax
+
+
+def latent_transitions(model: Any, *, action: Any = None, ax: Any = None) -> Any:
+    """Draw p(next state | state, action) for one action.
+
+    Parameters
+    ----------
+    model : BlockMDP or LatentStateDecoder
+    action : id, optional
+        Needed where there are several.
+    ax : Axes, optional
+    """
+    model = getattr(model, "model_", model)
+    expect("model", model, "decoding", f"a BlockMDP or {FITTED}")
+    if action is None and model.n_actions > 1:
+        raise ValueError(f"model has {model.n_actions} actions. Choose one with action=.")
+    table = model.transitions[0 if action is None else action_code(model.action_ids, action)]
+    ax, states = get_axes(ax), np.arange(model.n_states)
+    draw_table(ax, table, states, states, "probability", cmap="Blues", vmin=0, vmax=1)
+    write_shares(ax, table, 1)
+    title = "Latent transitions" + ("" if action is None else f", action {label(action)}")
+    ax.set(xlabel="next state", ylabel="state", title=title)
+    return ax
+
+
+def selection_curve(decoder: Any, *, ax: Any = None) -> Any:
+    """Draw the evidence for each number of states that was tried, and mark the one kept.
+
+    Parameters
+    ----------
+    decoder : LatentStateDecoder
+        Fitted with ``n_states="auto"``; otherwise there is a single point.
+    ax : Axes, optional
+    """
+    expect("decoder", decoder, "selection_", FITTED)
+    curve, ax = decoder.selection_, get_axes(ax)
+    n_states = decoder.n_states_ - len(decoder.counts_.terminal_contexts)
+    kept = curve[curve["n_states"] == n_states]
+    ax.plot(curve["n_states"], curve["evidence"], "o-", color=BLUE, markersize=4)
+    style = {"color": ORANGE, "markersize": 11, "fillstyle": "none", "markeredgewidth": 2}
+    ax.plot(kept["n_states"], kept["evidence"], "o", label=f"kept: {n_states}", **style)
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.set(xlabel="states", ylabel="evidence above one state, nats", title="Number of states")
+    ax.legend()
+    return ax
+
+
+def singular_values(check: Any, *, ax: Any = None) -> Any:
+    """Draw the singular values of the counts against the level of noise.
+
+    Parameters
+    ----------
+    check : ModelCheck
+        From `LatentStateDecoder.check`.
+    ax : Axes, optional
+    """
+    expect("check", check, "noise_level", "the result of decoder.check()")
+    values, ax = check.singular_values, get_axes(ax)
+    ax.plot(np.arange(1, len(values) + 1), values, "o", color=BLUE, markersize=5)
+    ax.axhline(check.noise_level, color=GREY, linestyle="--", label="shuffled data")
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.set(xlabel="rank", ylabel="singular value", title="Spectrum of the counts", ylim=(0, None))
+    ax.legend()
+    return ax
