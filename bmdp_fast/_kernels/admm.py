@@ -58,3 +58,22 @@ def objective_terms(
         linear += dual[cell] * values[cell]
         quadratic += 0.5 * softness * dual[cell] * dual[cell] / weights[cell]
     return loss, linear, quadratic
+
+
+@fast_kernel
+def sparse_entries(
+    values: Floats,
+    weights: Floats,
+    dual: Floats,
+    bound: float,
+    softness: float,
+    scale: float,
+    work: Floats,
+) -> None:
+    """Turn `work` from the low-rank term into `scale` times the sparse term."""
+    for cell in range(len(values)):
+        residual = values[cell] - work[cell]
+        excess = abs(residual) - softness * bound
+        # In exact pursuit, a residual whose dual is inside its bounds is the solver's tolerance.
+        active = excess > 0 if softness else abs(dual[cell]) >= bound * weights[cell]
+        work[cell] = scale * (excess if residual > 0 else -excess) if active else 0.0

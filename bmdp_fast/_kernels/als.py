@@ -1,78 +1,111 @@
 """Sweeps of variational alternating least squares, in one pass over the cells.
 
 Each row and column has a Gaussian posterior over (factors, offset), of some size d. The other side
-sees it only through its *moments*: with g = (factors, 1), the lower triangle of E[g g'], whose
-last row is g itself, followed by E[g * offset]. A row's normal equations are a weighted sum of its
-columns' moments, and the reverse. So a sweep gathers for a row, solves it and scatters to the
-columns, all in contiguous loops, and needs no copy of the cells in column order.
+sees it only through its *moments*: with g = (factors, 1), they are E[g], E[g * offset] and the
+lower triangle of E[factors factors'], each padded to whole lanes. A row's normal equations are a
+weighted sum of its columns' moments, and the reverse. So a sweep gathers for a row, solves it and
+scatters to the columns, all in contiguous loops, and needs no copy of the cells in column order.
 """
 
 import numpy as np
 
 from bmdp_fast._kernels.jit import fast_kernel, inline
+from bmdp_fast._kernels.lanes import LANES, add_scaled, aligned_zeros, dot
 from bmdp_fast._kernels.types import Floats, Ints
+
+# Past this many times Huber's threshold, a residual's pull fades instead of staying level.
+# Otherwise a factor can gain by bending towards a few gross outliers.
+GROSS = 2.0
+
+
+def moment_width(size: int) -> int:
+    """Return the length of the moments of `size` parameters."""
+    return LANES * (2 * -(-size // LANES) + -(-size * (size - 1) // 2 // LANES))
+
+
+def scratch(size: int) -> Floats:
+    """Return work space: the rows of a covariance, then the mean and three spare rows."""
+    return aligned_zeros(size + 4, LANES * -(-size // LANES))
 
 
 @inline
-def _pack(means: Floats, at: int, covariance: Floats, out: Floats) -> None:
-    rank = means.shape[1] - 1
-    slot = 0
+def _pack(work: Floats, out: Floats) -> None:
+    size, padded = len(work) - 4, work.shape[1]
+    rank, slot = size - 1, 2 * padded
+    for i in range(rank):
+        value = work[size, i]
+        out[i], out[padded + i] = value, value * work[size, rank] + work[rank, i]
+        for j in range(i + 1):
+            out[np.uint64(slot + j)] = value * work[size, j] + work[i, j]
+        slot += i + 1
+    out[rank], out[padded + rank] = 1.0, work[size, rank]
+
+
+@fast_kernel
+def _solve(sums: Floats, prior: Floats, noise: float, relax: float, work: Floats) -> None:
+    """Move the mean in `work` towards its posterior, and put the posterior covariance above it.
+
+    `prior` is the precision matrix above a last row that holds precision times mean.
+    """
+    size, padded = len(work) - 4, work.shape[1]
+    mean, slopes, factors, scaled = size, size + 1, size + 2, size + 3
+    rank, slot, precision = size - 1, 2 * padded, 1 / noise
     for i in range(rank):
         for j in range(i + 1):
-            out[slot] = means[at, i] * means[at, j] + covariance[i, j]
-            slot += 1
-    for j in range(rank):
-        out[slot + j] = means[at, j]
-        out[slot + rank + 1 + j] = means[at, j] * means[at, rank] + covariance[rank, j]
-    out[slot + rank] = 1.0
-    out[slot + 2 * rank + 1] = means[at, rank]
-
-
-@fast_kernel
-def _solve(
-    sums: Floats, prior: Floats, noise: float, relax: float, mean: Floats, work: Floats, out: Floats
-) -> None:
-    """Move `mean` towards its posterior, and write the posterior covariance to `out`.
-
-    `prior` is the precision matrix above a last row that holds precision times mean. `work` has
-    two rows of scratch space.
-    """
-    size = len(mean)
-    slot = 0
+            work[i, j] = work[j, i] = sums[np.uint64(slot + j)] * precision + prior[i, j]
+        slot += i + 1
     for i in range(size):
-        for j in range(i + 1):
-            out[i, j] = out[j, i] = sums[slot] / noise + prior[i, j]
-            slot += 1
+        work[i, rank] = work[rank, i] = sums[i] * precision + prior[rank, i]
     for i in range(size):
-        slope = prior[size, i] - sums[slot + i] / noise
-        for j in range(size):
-            slope -= out[i, j] * mean[j]
-        work[0, i] = slope
+        slope = prior[size, i] - sums[padded + i] * precision
+        for lane in range(0, padded, LANES):
+            slope -= dot(work, i * padded + lane, work, mean * padded + lane)
+        work[slopes, i] = slope
     # Gauss-Jordan inversion, which needs no pivoting on a positive definite matrix.
     for pivot in range(size):
-        inverse = 1.0 / out[pivot, pivot]
-        out[pivot, pivot] = 1.0
-        for j in range(size):
-            work[1, j] = out[pivot, j] * inverse
+        inverse = 1.0 / work[pivot, pivot]
         for i in range(size):
-            factor = out[i, pivot]
-            out[i, pivot] = 0.0
-            for j in range(size):
-                out[i, j] -= factor * work[1, j]
+            work[factors, i], work[i, pivot] = -work[i, pivot] * inverse, 0.0
+        work[factors, pivot], work[pivot, pivot] = inverse, 1.0
         for j in range(size):
-            out[pivot, j] = work[1, j]
+            work[scaled, j], work[pivot, j] = work[pivot, j], 0.0
+        for lane in range(0, padded, LANES):
+            for i in range(size):
+                add_scaled(work, i * padded + lane, work, scaled * padded + lane, work[factors, i])
     for i in range(size):
-        move = 0.0
+        for lane in range(0, padded, LANES):
+            add_scaled(work, mean * padded + lane, work, i * padded + lane, relax * work[slopes, i])
+
+
+@inline
+def _update(
+    at: int,
+    sums: Floats,
+    prior: Floats,
+    noise: float,
+    relax: float,
+    means: Floats,
+    covariances: Floats,
+    work: Floats,
+) -> None:
+    size = means.shape[1]
+    _solve(sums, prior, noise, relax, work)
+    for i in range(size):
+        means[at, i] = work[size, i]
         for j in range(size):
-            move += out[i, j] * work[0, j]
-        mean[i] += relax * move
+            covariances[at, i, j] = work[i, j]
 
 
 @fast_kernel
-def pack_moments(means: Floats, covariances: Floats, out: Floats) -> None:
-    """Fill `out` with the moments of every row of `means`."""
+def pack_moments(means: Floats, covariances: Floats, work: Floats, out: Floats) -> None:
+    """Write the moments of every row of `means` to `out`, which starts as zeros."""
+    size = means.shape[1]
     for at in range(len(means)):
-        _pack(means, at, covariances[at], out[at])
+        for i in range(size):
+            work[size, i] = means[at, i]
+            for j in range(size):
+                work[i, j] = covariances[at, i, j]
+        _pack(work, out[at])
 
 
 @fast_kernel
@@ -85,14 +118,12 @@ def solve_columns(
     covariances: Floats,
     work: Floats,
 ) -> None:
-    """Update every column from what the rows scattered. `work` has shape (d + 2, d)."""
+    """Update every column from what the rows scattered."""
     size = means.shape[1]
-    scratch, covariance = work[size:], work[:size]
     for at in range(len(means)):
-        _solve(sums[at], prior, noise, relax, means[at], scratch, covariance)
         for i in range(size):
-            for j in range(size):
-                covariances[at, i, j] = covariance[i, j]
+            work[size, i] = means[at, i]
+        _update(at, sums[at], prior, noise, relax, means, covariances, work)
 
 
 @fast_kernel
@@ -117,63 +148,58 @@ def sweep_rows(
     work: Floats,
     sums: Floats,
     pulls: Floats,
-) -> tuple[float, float]:
+) -> tuple[float, float, float]:
     """Update rows ``first .. stop`` under Huber weights, and add their moments to `column_sums`.
 
     A cell is downweighted where its residual times `sharpness` passes `reach`. `residuals` are
-    those before the update. Returns their weighted sum of squares, each capped at the reach, and
-    the weighted sum of squares of their change since the last sweep. `work` (d + 2, d), `sums` (a
-    row of moments) and `pulls` (the longest row) are scratch space.
+    those before the update. Returns their weighted sum of squares, each capped at the reach and
+    fading past it; the number of cells, less that fading; and the weighted sum of squares of their
+    change since the last sweep. `covariance_sum` is shaped like `work`; `sums` (a row of moments)
+    and `pulls` (the longest row) are scratch space.
     """
-    size, width = means.shape[1], moments.shape[1]
-    # Unsigned indices spare the loops a test for wraparound, which would stop them vectorising.
-    plain, mixed = np.uint64(width - 2 * size), np.uint64(width - size)
-    short = np.uint64(size)
-    scratch, covariance = work[size:], work[:size]
-    squares, change = 0.0, 0.0
+    size, padded, width = means.shape[1], work.shape[1], moments.shape[1]
+    squares, change, kept = 0.0, 0.0, 0.0
     for row in range(first, stop):
-        start = np.uint64(starts[row])
-        count = np.uint64(starts[row + 1]) - start
+        start, count = starts[row], starts[row + 1] - starts[row]
+        for j in range(size):
+            work[size, j] = means[row, j]
         for j in range(width):
             sums[j] = 0.0
         for i in range(count):
-            cell = start + i
-            column = np.uint64(columns[cell])
-            residual = targets[cell] - moments[column, width - 1]
-            for k in range(short):
-                residual -= means[row, k] * moments[column, plain + k]
-            excess = abs(residual) * sharpness[cell] / reach
-            share = 1.0 / excess if excess > 1.0 else 1.0
-            pull = weights[cell] * share
+            # Unsigned indices spare a test for wraparound.
+            cell = np.uint64(start + i)
+            column = columns[cell]
+            residual = targets[cell] - moments[np.uint64(column), np.uint64(padded + size - 1)]
+            for lane in range(0, padded, LANES):
+                residual -= dot(work, size * padded + lane, moments, column * width + lane)
+            share = 1.0 / max(abs(residual) * sharpness[cell] / reach, 1.0)
+            fade = min(GROSS * share, 1.0)
+            pull = weights[cell] * share * fade
+            kept += fade
             squares += pull * share * residual * residual
-            change += pull * (residual - residuals[cell]) ** 2
+            change += pull * (np.float32(residual) - residuals[cell]) ** 2
             residuals[cell], pulls[i] = residual, pull
-        # Two cells a pass halve the traffic through `sums`.
-        for i in range(np.uint64(0), count, np.uint64(2)):
-            other = min(i + np.uint64(1), count - np.uint64(1))
-            one, two = np.uint64(columns[start + i]), np.uint64(columns[start + other])
-            pull, second = pulls[i], pulls[other] if other > i else 0.0
-            for j in range(width):
-                sums[j] += pull * moments[one, j] + second * moments[two, j]
-            pull, second = pull * targets[start + i], second * targets[start + other]
-            for k in range(short):
-                sums[mixed + k] -= pull * moments[one, plain + k] + second * moments[two, plain + k]
-        _solve(sums, prior, noise, relax if count else 1.0, means[row], scratch, covariance)
-        for a in range(size):
-            for b in range(size):
-                covariances[row, a, b] = covariance[a, b]
-                covariance_sum[a, b] += covariance[a, b] if count else 0.0
-        _pack(means, row, covariance, sums)
         for i in range(count):
-            column, pull = np.uint64(columns[start + i]), pulls[i]
-            for k in range(mixed):
-                column_sums[column, k] += pull * sums[k]
-            target = targets[start + i]
-            for k in range(short):
-                column_sums[column, mixed + k] += pull * (
-                    sums[mixed + k] - target * sums[plain + k]
-                )
-    return squares, change
+            cell = np.uint64(start + i)
+            at, pull = columns[cell] * width, pulls[i]
+            for lane in range(0, width, LANES):
+                add_scaled(sums, lane, moments, at + lane, pull)
+            pull *= -targets[cell]
+            for lane in range(0, padded, LANES):
+                add_scaled(sums, padded + lane, moments, at + lane, pull)
+        _update(row, sums, prior, noise, relax if count else 1.0, means, covariances, work)
+        for lane in range(0, size * padded if count else 0, LANES):
+            add_scaled(covariance_sum, lane, work, lane, 1.0)
+        _pack(work, sums)
+        for i in range(count):
+            cell = np.uint64(start + i)
+            at, pull = columns[cell] * width, pulls[i]
+            for lane in range(0, width, LANES):
+                add_scaled(column_sums, at + lane, sums, lane, pull)
+            pull *= -targets[cell]
+            for lane in range(0, padded, LANES):
+                add_scaled(column_sums, at + padded + lane, sums, lane, pull)
+    return squares, kept, change
 
 
 @fast_kernel

@@ -3,7 +3,7 @@
 import math
 
 from bmdp_fast._kernels.jit import kernel
-from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels.types import Floats, Ints
 
 
 @kernel
@@ -40,3 +40,29 @@ def blend_cells(
         pull = first / total * gap
         estimates[cell] = completed[cell] + gap - pull
         spreads[cell] = math.sqrt(max(second / total - pull * pull, 0.0))
+
+
+@kernel
+def record_steps(
+    cells: Ints, rewards: Floats, visits: Floats, tallies: Floats, unit: float, growth: float
+) -> float:
+    """Count visits and tally revealed rewards, and return the new `unit`.
+
+    Rather than decay every count at each step, the worth of a visit, `unit`, grows by `growth`.
+    ``tallies[period, :, cell]`` is a count, a mean and the squares about it; all periods get all.
+    """
+    for step in range(len(cells)):
+        cell, reward = cells[step], rewards[step]
+        unit *= growth
+        if unit > 1e200:
+            for other in range(len(visits)):
+                visits[other] /= unit
+            unit = 1.0
+        visits[cell] += unit
+        if not math.isnan(reward):
+            for period in range(len(tallies)):
+                tallies[period, 0, cell] += 1
+                gap = reward - tallies[period, 1, cell]
+                tallies[period, 1, cell] += gap / tallies[period, 0, cell]
+                tallies[period, 2, cell] += gap * (reward - tallies[period, 1, cell])
+    return unit

@@ -2,7 +2,7 @@
 
 A vectorised loop of unknown length starts with tests for aliasing and ends with a scalar
 remainder, which cost more than a dozen multiplications do. Rows padded to a multiple of `LANES`
-need neither. Positions are flat indices into C-contiguous float64 arrays, and are not checked.
+need neither. Positions are flat indices into C-contiguous float64 arrays.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels.vectors import vector_pointer
 
 LANES = 4
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
@@ -28,8 +29,8 @@ def aligned_zeros(n_rows: int, width: int) -> Floats:
 
 def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, position: int) -> Any:
     """Point at the lanes named by an array argument and the index that follows it."""
-    array = context.make_array(signature.args[position])(context, builder, arguments[position])
-    return builder.bitcast(builder.gep(array.data, [arguments[position + 1]]), _VECTOR.as_pointer())
+    array, index = ((signature.args[at], arguments[at]) for at in (position, position + 1))
+    return vector_pointer(context, builder, array, index, _VECTOR)
 
 
 def _are_flat_doubles(*arrays: Any) -> bool:

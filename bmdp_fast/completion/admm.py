@@ -9,6 +9,7 @@ The sparse term has been minimised out, and is read off the residuals at the end
 the limit in which the squared loss weighs infinitely much.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +17,14 @@ import scipy.sparse as sp
 
 from bmdp_fast._kernels.admm import cell_products, dual_step, objective_terms
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast.completion.factors import HUBER
-from bmdp_fast.linalg.operators import LowRankPlusSparse, subspace_step
+from bmdp_fast.linalg.operators import LowRankPlusSparse, krylov_norm, subspace_step
 from bmdp_fast.linalg.svd import truncated_svd
 
+HUBER = 1.345  # In noise deviations: 95% efficient when the noise is Gaussian.
 MAD_TO_DEVIATION = 1.4826
 SPARE_DIRECTIONS = 5
 GAP_EVERY = 5
+FAINT_NOISE = 1e-2
 LEAST_NOISE = 1e-4  # Relative to the values. The noisy programme is slow to solve below this.
 
 
@@ -36,6 +38,12 @@ class Observed:
         self.values, self.weights = values, weights
         self.fill = len(values) / (shape[0] * shape[1])
         self.starts = row_starts(rows, shape[0])
+        self.thinned = slice(None, None, 1 + 2 * (len(values) // 100_000))
+
+    @cached_property
+    def typical(self) -> float:
+        """A positive size for the values, unless all are zero."""
+        return float(np.median(np.abs(self.values[self.thinned])) or np.abs(self.values).mean())
 
     def matrix(self, entries: Floats) -> Any:
         """View one number a cell as a matrix."""
@@ -98,7 +106,7 @@ class Iterate:
         self.spectrum = shrunk[:rank]
         self.left, self.right = left[:, :rank] * self.spectrum, right[:, :rank]
         full = rank == len(values)
-        self.basis = self._resized(right, 2 * rank if full else rank + rank // 4 + SPARE_DIRECTIONS)
+        self.basis = self._resized(right, 2 * rank if full else rank + rank // 8 + SPARE_DIRECTIONS)
         return progress
 
     def gap(self, low_rank_penalty: float, bound: float, softness: float, norm: float) -> float:
@@ -128,14 +136,6 @@ class Outcome(NamedTuple):
     converged: bool
 
 
-def rough_norm(matrix: Any, rng: np.random.Generator, n_steps: int) -> float:
-    """Return a spectral norm from below, by subspace iteration."""
-    basis = rng.standard_normal((matrix.shape[1], min(4, *matrix.shape)))
-    for _ in range(n_steps):
-        _, values, basis = subspace_step(matrix, basis)
-    return float(values[0])
-
-
 def pursue(state: Iterate, tol: float, max_iter: int, *, give_up: bool) -> Outcome | None:
     """Minimise ``||L||_* + c * sum(w |S|)`` subject to L + S = Y on the observed cells.
 
@@ -143,22 +143,26 @@ def pursue(state: Iterate, tol: float, max_iter: int, *, give_up: bool) -> Outco
     """
     data = state.observed
     bound = 1 / (np.sqrt(data.fill * max(data.shape)) * data.weights.mean())
-    size = data.values @ data.values
-    step = 1.25 / rough_norm(data.matrix(data.values), state.rng, 2)
+    # Huge outliers must not loosen the tolerance on everything else.
+    size = min(data.values @ data.values, len(data.values) * (10 * data.typical) ** 2)
+    step = 1.25 / krylov_norm(data.matrix(data.values), state.rng, 3)
     if len(state.spectrum):
         step = max(step, 1 / state.spectrum.min())
-    # Missing cells are filled in by the iteration itself, so the step must wait for them.
-    growth = 1.5 if data.fill == 1 else 1 + 0.15 * data.fill
     n_iter, converged = 0, False
     while n_iter < max_iter and not converged:
         n_iter += 1
+        # A step that grows too fast freezes the iteration short of the optimum. It must wait for
+        # missing cells to be filled in, and for a high rank to be sorted out.
+        pace = 0.65 if data.fill == 1 else max(0.15 * data.fill, 0.02)
+        growth = 1 + pace / (1 + 8 * len(state.spectrum) / min(data.shape))
         state.fitted()
         violation, clipped = state.advance(step, step * growth, 1.0, bound, 0.0)
         step *= growth
-        if give_up and 2 * clipped > len(data.values) and 4 * len(state.spectrum) > min(data.shape):
+        freedom = len(state.spectrum) * (sum(data.shape) - len(state.spectrum))
+        if give_up and min(freedom + clipped, 2.5 * freedom) > len(data.values):
             return None
         converged = violation <= tol**2 * size and 1 / step <= np.sqrt(tol * size)
-    norm = truncated_svd(data.matrix(state.dual), 1, tol=1e-2, random_state=0).values[0]
+    norm = krylov_norm(data.matrix(state.dual), state.rng, 12)
     return Outcome(1.0, bound, state.gap(1.0, bound, 0.0, norm), n_iter, bool(converged))
 
 
@@ -168,25 +172,37 @@ def denoise(
     sparse_penalty: float | None,
     tol: float,
     max_iter: int,
-) -> Outcome:
-    """Solve the noisy programme. A penalty left out follows the noise in the residuals."""
+    *,
+    give_up: bool = False,
+    earlier_noise: float = 0.0,
+) -> Outcome | None:
+    """Solve the noisy programme. A penalty left out follows the noise in the residuals.
+
+    With `give_up`, return None once that noise is so small that there may be none.
+    """
     data = state.observed
     automatic = low_rank_penalty is None or sparse_penalty is None
     noise_norm = 0.0
     if low_rank_penalty is None:
         signs = state.rng.choice([-1.0, 1.0], len(data.values))
-        noise_norm = rough_norm(data.matrix(data.weights * signs), state.rng, 15)
-    sizes = np.abs(data.values)
-    typical = float(np.median(sizes)) or float(sizes.mean())
-    noise = MAD_TO_DEVIATION * max(typical, float(np.quantile(sizes, 0.9)))
+        noise_norm = krylov_norm(data.matrix(data.weights * signs), state.rng, 15)
+    noise = MAD_TO_DEVIATION * max(
+        data.typical, np.quantile(np.abs(data.values[data.thinned]), 0.9)
+    )
     density = step = data.fill * float(data.weights.mean())
     warm = len(state.spectrum) > 0
     for n_iter in range(1, max_iter + 1):
         fitted, settled = state.fitted(), True
         if automatic:
-            thinned = slice(None, None, 1 + len(fitted) // 100_000)
-            found = MAD_TO_DEVIATION * np.median(np.abs(data.values[thinned] - fitted[thinned]))
-            found = max(found, LEAST_NOISE * typical, 0 if warm and n_iter == 1 else 0.7 * noise)
+            residuals = data.values[data.thinned] - fitted[data.thinned]
+            found = MAD_TO_DEVIATION * np.median(np.abs(residuals))
+            if not warm or n_iter > 1:
+                found = max(found, 0.7 * noise)
+            elif found < 1.5 * earlier_noise:  # Residuals include shrinkage, so they overstate it.
+                found = min(found, earlier_noise)
+            if give_up and found < FAINT_NOISE * data.typical:
+                return None
+            found = max(found, LEAST_NOISE * data.typical)
             # Ignoring small falls lets the programme stand still, so that its gap can close.
             if found < 0.98 * noise:
                 noise, settled = float(found), False

@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from bmdp_fast._kernels.als import pack_moments, solve_columns, sweep_rows
-from bmdp_fast._kernels.types import Bools, Floats
+from bmdp_fast._kernels.als import moment_width, pack_moments, scratch, solve_columns, sweep_rows
+from bmdp_fast._kernels.lanes import aligned_zeros
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.threads import thread_map
 from bmdp_fast.completion.admm import row_starts
 from bmdp_fast.completion.cells import Cells
-from bmdp_fast.completion.factors import HUBER, RewardModel, Side, count_precisions
+from bmdp_fast.completion.factors import HUBER, RewardModel, Side, count_precisions, huber_shares
 from bmdp_fast.completion.features import FeatureRegression
 
-CAPPED_VARIANCE = 0.7102  # E[min(z^2, HUBER^2)] for a standard normal z.
+CAPPED_VARIANCE = 0.9205  # E[min(z^2, HUBER^2)] for a standard normal z.
 LEAST_NOISE = 1e-8  # A variance, for rewards of scale one. It keeps the solves well conditioned.
 LEAST_MISFIT = 0.002
 LEAST_SIGNAL = 0.01
+EDGE = 0.1
 CELLS_A_CHUNK = 40_000
 MAX_CHUNKS = 16
 
@@ -42,7 +44,10 @@ class Prior(NamedTuple):
 
 
 class Sweeper:
-    """The state of one fit, on rewards that have been centred and scaled."""
+    """The state of one fit, on rewards that have been centred and scaled.
+
+    Unless it may `learn`, the noise, the rank and the spread of the priors stay those of `start`.
+    """
 
     def __init__(
         self,
@@ -51,7 +56,10 @@ class Sweeper:
         start: RewardModel,
         designs: tuple[Any, Any] | None,
         n_jobs: int | None,
+        *,
+        learn: bool = True,
     ) -> None:
+        self.learn = learn
         self.cells, self.base_weights, self.start, self.n_jobs = cells, weights, start, n_jobs
         self.sides = [Side(*map(np.copy, side)) for side in (start.rows, start.columns)]
         self.shape = (len(start.rows.means), len(start.columns.means))
@@ -61,13 +69,18 @@ class Sweeper:
         self.seen[1][cells.columns] = True
         self.noise, self.misfit_share = start.noise, start.misfit_share
         self.targets = (cells.means - start.center) / start.scale
-        self.residuals = np.zeros(len(self.targets))
-        self.repeat_variance = cells.repeat_variance()
+        self.residuals = np.zeros(len(self.targets), dtype=np.float32)
+        squares, freedom = cells.repeat_squares(robust=start.robust)
+        self.repeat_variance = squares / freedom / start.scale**2 if freedom else None
+        self.trusted: Ints = np.empty(0, dtype=np.int64)
         self._weigh()
         self.priors = [self._estimate_prior(0), self._estimate_prior(1)]
         self.regression = None
         if designs is not None:
             self.regression = FeatureRegression(designs, cells.rows, cells.columns, self.offsets)
+            if start.features is not None:
+                self.regression.resume(start.features)
+                self.targets -= self.regression.values
             self._fit_features()
         # The chunks depend on the data alone, so that the sums do not depend on the threads.
         worthwhile = min(
@@ -91,8 +104,15 @@ class Sweeper:
 
     def _weigh(self) -> None:
         precisions = count_precisions(self.cells.counts, self.misfit_share)
-        self.weights, self.sharpness = self.base_weights * precisions, np.sqrt(precisions)
+        self.weights = self.base_weights * precisions
+        self.sharpness = np.sqrt(precisions, out=precisions)
+        self.sharpness[self.trusted] = 0
         self.total_weight = float(self.weights.sum(dtype=np.float64))
+
+    def trust(self, positions: Ints) -> None:
+        """Give these cells, and no others, their full weight however far they are from the fit."""
+        self.trusted = positions
+        self._weigh()
 
     def _estimate_prior(self, side: int, covariance_sum: Floats | None = None) -> Prior:
         (means, covariances), seen = self.sides[side], self.seen[side]
@@ -116,10 +136,7 @@ class Sweeper:
 
     def huber_weights(self, residuals: Floats) -> Floats:
         """Return the weights that turn the squared loss into Huber's."""
-        excess = np.abs(residuals)
-        excess *= self.sharpness
-        excess /= self.reach
-        return np.divide(self.weights, np.maximum(excess, 1, out=excess), out=excess)
+        return self.weights * huber_shares(np.abs(residuals) * self.sharpness / self.reach)
 
     def matrix(self, entries: Floats) -> Any:
         """View one number a cell as a sparse matrix."""
@@ -129,54 +146,61 @@ class Sweeper:
         if self.regression is not None:
             residuals = self.current_residuals()
             self.targets += self.regression.values
-            self.regression.update(residuals, self.huber_weights(residuals) / self.noise)
+            precisions = self.huber_weights(residuals) / self.noise
+            self.regression.update(residuals, precisions, learn=self.learn)
             self.targets -= self.regression.values
 
     def sweep(self, relax: float) -> float:
         """Update everything once. Return how far the last sweep moved the fit, over the noise."""
         (rows, columns), size = self.sides, self.rank + 1
-        moments = np.empty((self.shape[1], size * (size + 3) // 2))
-        pack_moments(*columns, moments)
+        moments = aligned_zeros(self.shape[1], moment_width(size))
+        pack_moments(*columns, scratch(size), moments)
         priors = [prior.natural() for prior in self.priors]
         data = (self.starts, self.cells.columns, self.targets, self.weights, self.sharpness)
         model = (moments, priors[0], self.noise, self.reach, relax, *rows, self.residuals)
 
         def sweep_chunk(chunk: tuple[int, int]) -> tuple[Any, ...]:
-            sums = np.zeros_like(moments), np.zeros((size, size))
-            shapes = (size + 2, size), moments.shape[1], self.longest_row
-            return *sweep_rows(*chunk, *data, *model, *sums, *map(np.empty, shapes)), *sums  # type: ignore[call-arg]
+            sums = aligned_zeros(*moments.shape), scratch(size)
+            work = scratch(size), aligned_zeros(1, moments.shape[1])[0], np.empty(self.longest_row)
+            return *sweep_rows(*chunk, *data, *model, *sums, *work), *sums
 
         parts = thread_map(sweep_chunk, self.chunks, self.n_jobs)
-        squares, change, column_sums, covariance_sum = map(sum, zip(*parts, strict=True))
-        work = np.empty((size + 2, size))
-        solve_columns(column_sums, priors[1], self.noise, relax, *columns, work)
-        self.priors = [self._estimate_prior(0, covariance_sum), self._estimate_prior(1)]
+        squares, kept, change, column_sums, covariance_sum = map(sum, zip(*parts, strict=True))
+        solve_columns(column_sums, priors[1], self.noise, relax, *columns, scratch(size))
+        self._fit_features()
+        self.n_iter += 1
+        moved = float(np.sqrt(change / len(self.targets) / self.noise))
+        found = [self._estimate_prior(0, covariance_sum[:size, :size]), self._estimate_prior(1)]
+        if not self.learn:
+            self.priors = [self.priors[side]._replace(mean=found[side].mean) for side in (0, 1)]
+            return moved
+        self.priors = found
         # Each parameter that the data determine takes one cell's worth of noise from the residuals.
         freedom = sum(
             np.count_nonzero(seen) * (size - np.vdot(old[:-1], new.covariance - new.explained))
             for seen, old, new in zip(self.seen, priors, self.priors, strict=True)
         )
-        self._fit_features()
         freedom += 0 if self.regression is None else self.regression.freedom
-        moved = float(np.sqrt(change / len(self.targets) / self.noise))
-        self._estimate_noise(squares, float(np.clip(freedom / len(self.targets), 0, 0.95)))
-        self.n_iter += 1
+        self._estimate_noise(squares / kept, float(np.clip(freedom / len(self.targets), 0, 0.95)))
         return moved
 
     def _estimate_noise(self, squares: float, fitted_share: float) -> None:
-        squares /= len(self.targets)
         if self.start.robust:
             # Fitting shrinks the residuals, so that fewer of them reach the cap.
             squares /= 1 - (1 - CAPPED_VARIANCE) * (1 - fitted_share) ** 1.5
         self.noise = max(squares + fitted_share * self.noise, LEAST_NOISE)
         if self.repeat_variance is not None:
-            share = 1 - self.repeat_variance / self.start.scale**2 / self.noise
+            self.noise = max(self.noise, self.repeat_variance)
+            share = 1 - self.repeat_variance / self.noise
             self.misfit_share = float(np.sqrt(self.misfit_share * max(share, LEAST_MISFIT)))
             self._weigh()
 
-    def prune(self, at_most: int) -> None:
-        """Drop the factors that have faded, and the weakest of those beyond `at_most`."""
-        if not self.rank:
+    def prune(self, at_most: int, *, settled: bool) -> None:
+        """Drop the factors that have faded, and the weakest of those beyond `at_most`.
+
+        New factors need some sweeps to grow, so weak ones go only once the fit has `settled`.
+        """
+        if not self.rank or not self.learn:
             return
         (_, row_spread, row_signal), (_, column_spread, column_signal) = self.priors
         root = np.linalg.cholesky(row_spread[:-1, :-1])
@@ -186,7 +210,9 @@ class Sweeper:
         signal = ((row_signal[:-1, :-1] @ to_rows) * to_rows).sum(axis=0)
         signal *= ((column_signal[:-1, :-1] @ to_columns) * to_columns).sum(axis=0)
         alive = (signal > LEAST_SIGNAL * strengths) & (signal > 1e-9 * strengths[-1])
-        alive &= signal > 1e-4 * self.noise / len(self.targets)
+        # A factor can be told from noise once its sum of squares passes noise * sqrt(n * m).
+        edge = self.noise * np.sqrt(np.prod([float(np.count_nonzero(seen)) for seen in self.seen]))
+        alive &= signal * self.total_weight > (EDGE if settled else 1e-6) * edge
         kept = np.argsort(-signal * alive)[: min(at_most, np.count_nonzero(alive))]
         if len(kept) == self.rank:
             return

@@ -22,10 +22,14 @@ class Cells(NamedTuple):
         """Return some of the cells."""
         return Cells(*(np.ascontiguousarray(field[chosen]) for field in self))
 
-    def repeat_variance(self) -> float | None:
-        """Return the variance among the rewards of one cell, or None if none is repeated."""
-        freedom = int(self.counts.sum()) - len(self.counts)
-        return float(self.squares.sum()) / freedom if freedom else None
+    def repeat_squares(self, *, robust: bool) -> tuple[float, int]:
+        """Return the squares within cells and their degrees of freedom, less any wild cells."""
+        repeated = self.counts > 1
+        squares, freedom = self.squares[repeated], self.counts[repeated] - 1
+        if robust and len(squares) >= 20 and (usual := np.quantile(squares / freedom, 0.8)) > 0:
+            tame = squares <= 25 * usual * freedom
+            squares, freedom = squares[tame], freedom[tame]
+        return float(squares.sum()), int(freedom.sum())
 
     def find(self, rows: Ints, columns: Ints) -> tuple[Ints, Bools]:
         """Return a position for each cell asked for, and whether the cell is the one there."""

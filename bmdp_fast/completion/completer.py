@@ -25,12 +25,17 @@ from bmdp_fast.completion.fitting import Settings, fit_model, is_robust
 from bmdp_fast.completion.gate import GatedRewards, cell_priors, learn_gate
 from bmdp_fast.completion.holdout import WEIGHTINGS, Weighting, hold_out
 from bmdp_fast.completion.outliers import find_outliers, list_outliers
-from bmdp_fast.completion.pairs import check_rewards, encode_side, model_codes, split_pairs
+from bmdp_fast.completion.pairs import (
+    all_pairs,
+    check_rewards,
+    encode_side,
+    model_codes,
+    split_pairs,
+)
 from bmdp_fast.completion.propensities import check_propensity
 from bmdp_fast.completion.selection import fill_rate, fit_selection
 
 POWERS = (0.0, 0.5, 1.0)
-MAX_FRAME = 50_000_000
 
 
 class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -171,9 +176,9 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             if phi is not None or psi is not None:
                 designs = map(make_design, (phi, psi), cells[:2], settings.shape)
                 settings = settings._replace(designs=tuple(designs))
-            model = fit_model(cells, weighting.weights(chances, 0), settings, rng)
+            model = fit_model(cells, settings, rng)
             # Separate streams keep the point estimate the same with and without intervals.
-            streams = np.random.default_rng(rng.integers(2**63)).spawn(3)
+            streams = np.random.default_rng(rng.integers(2**63)).spawn(2)
             power, selection, calibration = powers[0], None, None
             if share or (given is None and any(powers)):
                 selection = fit_selection(cells, model, streams[0])
@@ -185,7 +190,7 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
                 power, calibration = hold_out(
                     *data, weighting, powers, held_out, settings, streams[1]
                 )
-            model = weighting.fit(cells, chances, power, settings, streams[2], model)
+            model = weighting.apply(model, cells, chances, power, settings)
             outliers = find_outliers(model, cells)
         if not model.converged:
             warn_not_converged(
@@ -295,21 +300,18 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         fit = self._model, self._cells, self._weights
         return learn_gate(*fit).blend(*cell_priors(*fit, *codes))
 
-    def to_frame(self, *, coverage: float = 0.9) -> pd.DataFrame:
-        """Return the whole table, a row a cell, up to 50 million cells.
+    def to_frame(self, X: Any = None, *, coverage: float = 0.9) -> pd.DataFrame:
+        """Return a row for each cell in `X`, or in the whole table of up to 50 million cells.
 
         The columns are context, action, reward, the interval's low and high if there are
         intervals, and the count and the mean (observed) of the cell's own rewards.
         """
         check_is_fitted(self)
-        shape = len(self.contexts_), len(self.actions_)
-        if shape[0] * shape[1] > MAX_FRAME:
-            raise ValueError(
-                f"The table has {shape[0]} x {shape[1]} cells, past the limit of {MAX_FRAME:,}. "
-                "Predict the cells that you need."
-            )
-        rows, columns = np.indices(shape, dtype=np.int32).reshape(2, -1)
-        frame = pd.DataFrame({"context": self.contexts_[rows], "action": self.actions_[columns]})
+        contexts, actions = (
+            all_pairs(self.contexts_, self.actions_) if X is None else split_pairs(X)
+        )
+        frame = pd.DataFrame({"context": np.asarray(contexts), "action": np.asarray(actions)})
+        rows, columns = self._codes(frame)
         frame["reward"] = self._predict(rows, columns)
         if self._calibration is not None:
             frame[["low", "high"]] = self.predict_interval(frame, coverage=coverage)

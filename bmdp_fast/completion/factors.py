@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.als import cell_variances
+from bmdp_fast._kernels.als import GROSS, cell_variances
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.completion.cells import Cells
 from bmdp_fast.completion.features import FeatureTerm, products
 
-HUBER = 1.345  # In noise deviations: 95% efficient when the noise is Gaussian.
+HUBER = 2.0  # In noise deviations. At the usual 1.345, signal not yet fitted is muted as outliers.
 OUTLIER = 4.0  # In noise deviations: Gaussian noise passes it once in 16,000 cells.
 
 
@@ -34,6 +34,15 @@ class Side(NamedTuple):
 def count_precisions(counts: Ints, misfit_share: float) -> Floats:
     """Return the precision of a mean of rewards over that of one. Misfit does not average out."""
     return (1 / (misfit_share + (1 - misfit_share) / counts)).astype(np.float32)
+
+
+def huber_shares(excess: Floats) -> Floats:
+    """Overwrite residuals, as multiples of Huber's threshold, with the weights that they keep."""
+    np.maximum(excess, 1, out=excess)
+    gross = np.flatnonzero(excess > GROSS)
+    np.reciprocal(excess, out=excess)
+    excess[gross] *= GROSS * excess[gross]
+    return excess
 
 
 class RewardModel(NamedTuple):
@@ -75,7 +84,7 @@ class RewardModel(NamedTuple):
         cell_variances(self.rows.covariances, *self.columns, rows, columns, parts[0])
         cell_variances(self.columns.covariances, *self.rows, columns, rows, parts[1])
         if self.features is not None:
-            parts[2] = products(*self.features[2:], rows, columns)
+            parts[2] = products(*self.features[2:4], rows, columns)
         return parts
 
     def variance(self, rows: Ints, columns: Ints) -> Floats:
@@ -97,6 +106,6 @@ class RewardModel(NamedTuple):
         parts = self._variance_parts(cells.rows, cells.columns)
         pulls = weights * count_precisions(cells.counts, self.misfit_share) / self.noise
         if self.robust:
-            pulls = pulls / np.maximum(np.abs(self.surprises(cells)) / HUBER, 1)
+            pulls = pulls * huber_shares(np.abs(self.surprises(cells)) / HUBER)
         variances = (parts / (1 - np.minimum(parts * pulls, 0.99))).sum(axis=0)
         return fitted - (cells.means - fitted) * pulls * variances, variances * self.scale**2

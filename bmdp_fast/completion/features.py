@@ -28,6 +28,8 @@ class FeatureTerm(NamedTuple):
     right: Floats
     left_spread: Floats
     right_spread: Floats
+    coefficients: Floats
+    penalties: Floats
 
 
 def products(left: Floats, right: Floats, rows: Ints, columns: Ints) -> Floats:
@@ -108,8 +110,13 @@ class FeatureRegression:
         sums = left.T @ (matrix @ right) if sp.issparse(left) else (right.T @ (matrix.T @ left)).T
         return sums * self.active[self.blocks]
 
-    def update(self, residuals: Floats, precisions: Floats) -> None:
-        """Improve W and its penalties, given the residuals of the whole model."""
+    def resume(self, term: FeatureTerm) -> None:
+        """Go on from an earlier fit with the same designs."""
+        self.coefficients, self.penalties = term.coefficients.copy(), term.penalties.copy()
+        self.values = self._evaluate(self.coefficients)
+
+    def update(self, residuals: Floats, precisions: Floats, *, learn: bool) -> None:
+        """Improve W, and if `learn` its penalties, given the residuals of the whole model."""
         shape, size = self.coefficients.shape, self.coefficients.size
         ridge = self.penalties[self.blocks]
         information = self._gather(self.squared, precisions)
@@ -129,6 +136,8 @@ class FeatureRegression:
         )
         self.coefficients += move.reshape(shape)
         self.values = self._evaluate(self.coefficients)
+        if not learn:
+            return
         # MacKay's rule: a block's penalty is its degrees of freedom over its squared size.
         freedom = np.bincount(self.blocks.ravel(), (information * self.variances).ravel(), 4)
         sizes = np.bincount(self.blocks.ravel(), self.coefficients.ravel() ** 2, 4)
@@ -140,4 +149,6 @@ class FeatureRegression:
         return FeatureTerm(
             *self._factors(self.designs, self.coefficients),
             *self._factors(self.squared, self.variances),
+            self.coefficients,
+            self.penalties,
         )

@@ -7,16 +7,22 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._kernels.types import Floats
-from bmdp_fast.completion.admm import Iterate, Observed, denoise
 from bmdp_fast.completion.als import Sweeper
 from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.directions import convex_directions, exact_directions, rough_directions
 from bmdp_fast.completion.factors import OUTLIER, RewardModel, Side
-from bmdp_fast.linalg.operators import LowRankPlusSparse, subspace_step
+from bmdp_fast.completion.outliers import patterned_extremes
+from bmdp_fast.linalg.operators import LowRankPlusSparse
 
 MAX_AUTOMATIC_RANK = 50
 FIRST_WIDTH = 6
 SPARE_FACTORS = 2  # At exactly the true rank, ALS can stick under biased sampling.
 ROUGH_TOL = 0.05
+# With so few cells, factors are weak and fits are cheap. So new factors come a few at a time,
+# from an exact SVD, and are tried at length instead of being screened by their spectrum.
+FEW_CELLS = 20_000
+CAREFUL_WIDTH = 3
+CAREFUL_TOL = 0.015
 RELAX = 1.4  # Over-relaxation, used while the fit converges slowly but steadily.
 
 
@@ -48,7 +54,9 @@ def reward_scale(means: Floats) -> tuple[float, float]:
     sample = means[:: 1 + len(means) // 50_000]
     center = float(np.median(sample))
     distances = np.abs(sample - center)
-    cap = float(np.quantile(distances, 0.95))
+    usual, cap = np.quantile(distances, [0.7, 0.95]).tolist()
+    if usual > 1e-12 * abs(center):
+        cap = min(cap, 10 * usual)
     if cap <= 1e-12 * abs(center):
         distances = np.abs(means - center)
         cap = float(distances.max())
@@ -67,40 +75,52 @@ def _blank_model(cells: Cells, settings: Settings) -> RewardModel:
 
 
 def fit_model(
-    cells: Cells,
-    weights: Floats,
-    settings: Settings,
-    rng: np.random.Generator,
-    start: RewardModel | None = None,
+    cells: Cells, settings: Settings, rng: np.random.Generator, start: RewardModel | None = None
 ) -> RewardModel:
-    """Fit `cells` under float32 `weights` of mean about one, from `start` if there is one."""
-    # The feature term is not kept in a form to resume from.
-    if start is None or settings.designs is not None:
-        start = _blank_model(cells, settings)
+    """Fit `cells` with equal weights, learning the noise, the rank and the regularisation."""
+    start = start or _blank_model(cells, settings)
+    weights = np.ones(len(cells.rows), dtype=np.float32)
     sweeper = Sweeper(cells, weights, start, settings.designs, settings.n_jobs)
     # The offsets take up one dimension on each side.
     room = min(int(seen.sum()) for seen in sweeper.seen) - 1
     limit = min(room, MAX_AUTOMATIC_RANK if settings.rank is None else settings.rank)
     widest = min(room, limit + SPARE_FACTORS)
-    cold = not start.n_iter
+    if settings.robust and len(patterned := patterned_extremes(cells, sweeper.targets)):
+        sweeper.trust(patterned)
     _iterate(sweeper, settings, ROUGH_TOL, widest, at_most=2 if settings.designs is None else 8)
+    first, careful = not start.n_iter, len(weights) <= FEW_CELLS
     while sweeper.rank < limit and sweeper.n_iter < settings.max_iter:
         before = sweeper.rank
-        if settings.solver == "admm" and cold:
-            directions = _convex_directions(sweeper, widest)
+        if settings.solver == "admm" and first:
+            directions = convex_directions(sweeper, widest)
+        elif careful:
+            width = min(max(CAREFUL_WIDTH, before // 2), widest - before)
+            directions = exact_directions(sweeper, width, rng)
         else:
-            wanted = widest if settings.rank is not None else before + max(before, FIRST_WIDTH)
-            width = min(wanted, widest) - before
-            directions = _spectral_directions(sweeper, width, rng, screen=not cold)
-        if not directions.shape[1]:
+            width = widest if settings.rank is not None else max(before, FIRST_WIDTH)
+            directions = rough_directions(
+                sweeper, min(width, widest - before), rng, screen=not first
+            )
+        if directions.shape[1]:
+            sweeper.widen(directions, sweeper.noise * len(weights) / sweeper.total_weight)
+            _iterate(sweeper, settings, CAREFUL_TOL if careful else ROUGH_TOL, widest)
+        if sweeper.rank <= before and (not first or (careful and settings.solver != "admm")):
             break
-        sweeper.widen(directions, sweeper.noise * len(weights) / sweeper.total_weight)
-        _iterate(sweeper, settings, ROUGH_TOL, widest)
-        if sweeper.rank <= before and not cold:
-            break
-        cold = False
-    sweeper.prune(limit)
+        first = False
+    sweeper.prune(limit, settled=False)
+    if len(sweeper.trusted):
+        sweeper.trust(sweeper.trusted[:0])
     return sweeper.model(converged=_iterate(sweeper, settings, settings.tol, limit))
+
+
+def reweight(model: RewardModel, cells: Cells, weights: Floats, settings: Settings) -> RewardModel:
+    """Refit under float32 `weights`, keeping the noise, the rank and the regularisation.
+
+    Learning those under uneven weights would take a few heavy cells for many precise ones.
+    """
+    sweeper = Sweeper(cells, weights, model, settings.designs, settings.n_jobs, learn=False)
+    sweeper.n_iter = model.n_iter
+    return sweeper.model(converged=_iterate(sweeper, settings, settings.tol, model.rank))
 
 
 def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_most: int = 0) -> bool:
@@ -110,7 +130,7 @@ def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_mos
     for count in range(max(min(at_most or budget, budget), 1)):
         noise = sweeper.noise
         moved = sweeper.sweep(relax)
-        sweeper.prune(rank)
+        sweeper.prune(rank, settled=count > 0 and moved <= settings.tol)
         if settings.advance is not None:
             settings.advance(1)
         # A sweep measures the move of the one before, so the first says nothing.
@@ -119,49 +139,6 @@ def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_mos
         relax = RELAX if count >= 2 and 0.4 * last < moved < last else 1.0
         last = moved
     return False
-
-
-def _spectral_directions(
-    sweeper: Sweeper, width: int, rng: np.random.Generator, *, screen: bool
-) -> Floats:
-    """Return leading column directions of the residuals; if `screen`, those that beat noise."""
-    entries = sweeper.current_residuals()
-    entries *= sweeper.huber_weights(entries)
-    # Without this scaling the leading directions would single out the busiest rows and columns.
-    weights = sweeper.matrix(sweeper.weights)
-    row_scale, column_scale = (
-        1 / np.sqrt(totals + 0.2 * totals.mean()) for totals in (weights.sum(1), weights.sum(0))
-    )
-    entries *= row_scale[sweeper.cells.rows]
-    entries *= column_scale[sweeper.cells.columns]
-
-    def leading(count: int) -> tuple[Floats, Floats]:
-        matrix = sweeper.matrix(entries)
-        basis = rng.standard_normal((sweeper.shape[1], min(count, *sweeper.shape)))
-        for _ in range(4 if screen else 2):
-            basis = np.linalg.qr(matrix.T @ (matrix @ basis))[0]
-        return subspace_step(matrix, basis)[1:]
-
-    values, basis = leading(width + SPARE_FACTORS)
-    floor = 1e-9
-    if screen:
-        entries *= rng.integers(2, size=len(entries), dtype=np.int8) * 2 - 1
-        floor += leading(width + SPARE_FACTORS)[0][0]
-    return basis[:, : min(width, np.count_nonzero(values > floor))] * column_scale[:, None]
-
-
-def _convex_directions(sweeper: Sweeper, width: int) -> Floats:
-    """Return the column space of the convex estimate, whose shrinkage the sweeps then undo."""
-    cells, residuals = sweeper.cells, sweeper.current_residuals()
-    left, right = (np.empty((size, 0)) for size in sweeper.shape)
-    if np.abs(residuals).max() < 1e-9:
-        return right
-    weights = sweeper.weights.astype(np.float64)
-    state = Iterate(
-        Observed(sweeper.shape, cells.rows, cells.columns, residuals, weights), left, right
-    )
-    denoise(state, None, None if sweeper.start.robust else 1e100, 1e-2, 100)
-    return state.right[:, :width]
 
 
 def debias(model: RewardModel, cells: Cells, chances: Floats) -> RewardModel:

@@ -49,7 +49,7 @@ class Gate(NamedTuple):
 def learn_gate(model: RewardModel, cells: Cells, weights: Floats) -> Gate:
     """Learn the gate from how the fitted cells differ from their left-out completions."""
     least = 1e-12 * model.scale**2
-    freedom, squares = int(cells.counts.sum()) - len(weights), float(cells.squares.sum())
+    squares, freedom = cells.repeat_squares(robust=model.robust)
     # With few repeats, noise cannot be told from misfit: lean on an even split.
     doubt = 0 if freedom >= 3 and squares <= least else 2
     noise = max((squares + doubt * model.noise_variance / 2) / (freedom + doubt), least)
@@ -67,10 +67,12 @@ def learn_gate(model: RewardModel, cells: Cells, weights: Floats) -> Gate:
     spread = base[:, None] + misfits
     logs = -0.5 * (gaps[:, None] / spread + np.log(spread))
     likelihoods = np.exp(logs - logs.max(axis=1, keepdims=True))
-    shares = np.full(MIXTURE_PARTS, 1 / MIXTURE_PARTS)
+    shares = 0.25 ** np.arange(MIXTURE_PARTS).clip(max=3)
+    shares /= shares.sum()
     # One imagined cell that the model misses outright keeps a few good fits from proving much.
+    # Small misfits are hard to tell from none, so a few imagined cells favour none.
     imagined = np.zeros(MIXTURE_PARTS)
-    imagined[-1] = 1
+    imagined[0], imagined[-1] = len(gaps) / 200, 1
     for _ in range(MIXTURE_STEPS):
         shares = shares * (1 / (likelihoods @ shares) @ likelihoods) + imagined
         shares /= shares.sum()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import bdtrc
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.completion.cells import Cells
@@ -16,6 +17,25 @@ class Outliers(NamedTuple):
     positions: Ints
     residuals: Floats
     confirmed: Bools
+
+
+def patterned_extremes(cells: Cells, targets: Floats) -> Ints:
+    """Return the extreme cells that crowd one row or column too much for chance, with one sign.
+
+    An action that alone pays is structure, although its rewards look like outliers at first.
+    `targets` are the cells' means, centred and scaled.
+    """
+    extreme = np.flatnonzero(np.abs(targets) > OUTLIER)
+    positive = targets[extreme] > 0
+    patterned = np.zeros(len(extreme), dtype=bool)
+    for codes in (cells.rows, cells.columns):
+        sizes, own = np.bincount(codes), codes[extreme]
+        totals = np.bincount(own, minlength=len(sizes))[own]
+        ups = np.bincount(own[positive], minlength=len(sizes))[own]
+        alike = np.where(positive, ups, totals - ups)
+        chance = bdtrc(alike - 1, sizes[own], len(extreme) / len(targets))
+        patterned |= (alike >= np.maximum(3, 0.9 * totals)) & (chance < 1e-3 / len(sizes))
+    return extreme[patterned]
 
 
 def find_outliers(model: RewardModel, cells: Cells) -> Outliers:

@@ -10,6 +10,8 @@ from bmdp_fast._support.arguments import check_floats
 from bmdp_fast.completion.features import align_features
 from bmdp_fast.data.ids import encode, lookup
 
+MAX_PAIRS = 50_000_000
+
 
 def split_pairs(X: Any) -> tuple[Any, Any]:
     """Return the contexts and the actions of rows of (context, action)."""
@@ -29,6 +31,16 @@ def split_pairs(X: Any) -> tuple[Any, Any]:
         f"X must be rows of (context, action), or a DataFrame with those columns; got shape "
         f"{X.shape}. For a matrix with NaN, pass np.argwhere(~np.isnan(matrix)) and its values."
     )
+
+
+def all_pairs(context_ids: Array, action_ids: Array) -> tuple[Array, Array]:
+    """Return the contexts and the actions of every cell, in row order."""
+    if len(context_ids) * len(action_ids) > MAX_PAIRS:
+        raise ValueError(
+            f"The table has {len(context_ids)} x {len(action_ids)} cells, past the limit of "
+            f"{MAX_PAIRS:,}. List the cells that you need (in the command, with --unrevealed)."
+        )
+    return context_ids.repeat(len(action_ids)), np.tile(action_ids, len(context_ids))
 
 
 def check_rewards(y: Any, size: int) -> Floats:

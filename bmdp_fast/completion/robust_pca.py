@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
+from bmdp_fast._kernels.admm import sparse_entries
 from bmdp_fast._kernels.types import Floats
 from bmdp_fast._support.arguments import (
     check_floats,
@@ -15,7 +16,9 @@ from bmdp_fast._support.arguments import (
     warn_not_converged,
 )
 from bmdp_fast._support.threads import single_threaded
-from bmdp_fast.completion.admm import Iterate, Observed, Outcome, denoise, pursue
+from bmdp_fast.completion.admm import HUBER, Iterate, Observed, Outcome, denoise, pursue
+
+FEWEST_FOR_NOISE = 5  # With fewer rows or columns, noise cannot be told from structure.
 
 
 class Decomposition(NamedTuple):
@@ -33,6 +36,7 @@ class Decomposition(NamedTuple):
         The penalties of the programme that was solved.
     gap : float
         The duality gap over the objective: a bound on how far the objective is from its minimum.
+        Exact pursuit stops once L + S fits, so there it is an estimate, and may exceed `tol`.
     n_iter : int
     converged : bool
     """
@@ -82,8 +86,9 @@ def robust_pca(
     weights : array or sparse matrix, shape (n, m), optional
         Non-negative, and used as given. A cell of weight zero is missing.
     noise : {"auto", True, False}
-        True runs the noisy programme and False exact pursuit. "auto" tries exact pursuit on a
-        complete, unweighted matrix with no penalty given, and keeps it if it finds a simple split.
+        True runs the noisy programme and False exact pursuit. "auto" is True if weights or a
+        penalty are given. Otherwise it is False where the data show no noise, or have fewer than
+        five rows or columns.
     low_rank_penalty, sparse_penalty : float, optional
         Positive. Left out, they follow the noise level, which is estimated from the residuals.
     tol : float
@@ -92,7 +97,7 @@ def robust_pca(
     max_iter : int
         Reaching it gives a ConvergenceWarning.
     start : Decomposition, optional
-        An earlier result of the same shape, to start from.
+        An earlier result of the same shape, to start from. This shortens the noisy programme.
 
     Returns
     -------
@@ -123,25 +128,30 @@ def robust_pca(
     tol = check_number("tol", tol, 0, 1, ends="()")
     max_iter = check_integer("max_iter", max_iter)
     data = _observe(values, weights)
-    # A power of two rescales without rounding, and keeps squares from overflowing.
     largest = max(data.values.max(), -data.values.min())
-    scale = float(2.0 ** np.frexp(largest)[1])
-    data.values = data.values / scale
+    # A power of two rescales without rounding, and keeps squares from overflowing.
+    scale = 1.0 if 1e-6 < largest < 1e6 else float(2.0 ** np.frexp(largest)[1])
+    data.values = np.require(data.values, requirements="W") if scale == 1 else data.values / scale
     left, right = _starting_factors(start, data.shape)
+    shrinkage, bound = (penalty and penalty / scale for penalty in penalties)
+    earlier_noise = start.sparse_penalty / scale / HUBER if start and start.noisy else 0.0
 
-    state, outcome = Iterate(data, left / scale, right), None
-    plain = data.fill == 1 and weights is None and not any(penalties)
-    noisy = not plain if noise == "auto" else bool(noise)
-    if largest == 0:
-        state = Iterate(data, left[:, :0], right[:, :0])
-        outcome = Outcome(*((penalty or 0.0) / scale for penalty in penalties), 0.0, 0, True)  # type: ignore[call-arg, arg-type]
-    elif not noisy:
-        outcome = pursue(state, tol, max_iter, give_up=noise == "auto")
-        if outcome is None:
-            state, noisy = Iterate(data, left / scale, right), True
-    if outcome is None:
-        shrinkage, bound = (penalty and penalty / scale for penalty in penalties)
-        outcome = denoise(state, shrinkage, bound, tol, max_iter)
+    # Each attempt but the last may give up, on finding that the other programme suits better.
+    attempts = _attempts(data, noise, plain=weights is None and not any(penalties))
+    for position, noisy in enumerate(attempts, 1):
+        state, give_up = Iterate(data, left / scale, right), position < len(attempts)
+        if largest == 0:
+            state.left, state.right = left[:, :0], right[:, :0]
+            outcome: Outcome | None = Outcome(shrinkage or 0.0, bound or 0.0, 0.0, 0, True)
+        elif noisy:
+            outcome = denoise(
+                state, shrinkage, bound, tol, max_iter, give_up=give_up, earlier_noise=earlier_noise
+            )
+        else:
+            outcome = pursue(state, tol, max_iter, give_up=give_up)
+        if outcome is not None:
+            break
+    assert outcome is not None
     if not outcome.converged:
         warn_not_converged(
             f"robust_pca stopped at max_iter={max_iter} with a relative duality gap of "
@@ -159,15 +169,21 @@ def robust_pca(
     )
 
 
+def _attempts(data: Observed, noise: bool | str, *, plain: bool) -> tuple[bool, ...]:
+    """Return the programmes to try in turn, True for the noisy one."""
+    if noise != "auto" or not plain:
+        return (bool(noise),)
+    if min(data.shape) < FEWEST_FOR_NOISE or (
+        data.values[0] == data.values[-1] and not np.ptp(data.values)
+    ):
+        return (False,)
+    return (False, True) if data.fill == 1 else (True, False, True)
+
+
 def _sparse_term(state: Iterate, bound: float, noisy: bool, scale: float, as_sparse: bool) -> Any:
     data = state.observed
-    entries = np.subtract(data.values, state.fitted(), out=state.work)
-    if noisy:
-        entries -= entries.clip(-bound, bound)
-    else:
-        # Where the dual is inside its bounds, what is left is the solver's tolerance.
-        entries *= np.abs(state.dual) >= bound * data.weights
-    entries *= scale
+    entries = state.fitted()
+    sparse_entries(data.values, data.weights, state.dual, bound, float(noisy), scale, entries)
     matrix = data.matrix(entries)
     if not as_sparse:
         return matrix.toarray() if sp.issparse(matrix) else matrix

@@ -47,6 +47,8 @@ def fit_selection(cells: Cells, model: RewardModel, rng: np.random.Generator) ->
     counts = [np.bincount(codes, minlength=len(side.means)) for codes, side in sides]
     present = [np.flatnonzero(count) for count in counts]
     fullness = [logit((counts[side] + 0.5) / (len(present[1 - side]) + 1)) for side in (0, 1)]
+    for side in (0, 1):  # Nothing is known of an id with no reward, so it counts as typical.
+        fullness[side][counts[side] == 0] = np.median(fullness[side][present[side]])
     fill = fill_rate(cells)
     size = min(SAMPLE, 10 * len(cells.rows))
     rows, columns = (rng.choice(codes, size).astype(np.int32) for codes in present)

@@ -23,7 +23,9 @@ class LowRankPlusSparse(LinearOperator):  # type: ignore[misc]
         self.left, self.right, self.rest = left, right, rest
 
     def _matmat(self, block: Floats) -> Floats:
-        return self.left @ (self.right.T @ block) + self.rest @ block
+        # BLAS is quicker with the thin matrix first.
+        rest = (block.T @ self.rest.T).T if isinstance(self.rest, np.ndarray) else self.rest @ block
+        return self.left @ (self.right.T @ block) + rest
 
     def _adjoint(self) -> "LowRankPlusSparse":
         return LowRankPlusSparse(self.right, self.left, self.rest.T)
@@ -39,3 +41,19 @@ def subspace_step(matrix: Any, basis: Floats) -> tuple[Floats, Floats, Floats]:
     left = scipy.linalg.qr(matrix @ basis, mode="economic", check_finite=False)[0]
     right, values, rotation = np.linalg.svd(matrix.T @ left, full_matrices=False)
     return left @ rotation.T, values, right
+
+
+def krylov_norm(matrix: Any, rng: np.random.Generator, n_steps: int) -> float:
+    """Return the spectral norm from below, after a fixed number of Lanczos steps."""
+    basis = np.empty((0, matrix.shape[1]))
+    images, vector = [], rng.standard_normal(matrix.shape[1])
+    for _ in range(min(n_steps, matrix.shape[1])):
+        before = np.linalg.norm(vector)
+        for _ in range(2):
+            vector = vector - (basis @ vector) @ basis
+        if (size := np.linalg.norm(vector)) <= 1e-10 * before:
+            break
+        basis = np.vstack([basis, vector / size])
+        images.append(matrix @ basis[-1])
+        vector = matrix.T @ images[-1]
+    return float(np.linalg.norm(np.column_stack(images), 2))

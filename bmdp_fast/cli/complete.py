@@ -1,0 +1,92 @@
+"""Complete a table of rewards from the cells that were observed, with intervals."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from bmdp_fast.cli.logs import add_column_argument
+
+
+def _rank(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number or auto, got {text!r}")
+    return text if text == "auto" else int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    add = parser.add_argument
+    add("table", metavar="TABLE", help="columns context, action, reward and optionally propensity")
+    add_column_argument(parser, "context, action, reward or propensity")
+    add("--rank", metavar="R", type=_rank, default="auto", help="the most factors (default: auto)")
+    add("--context-features", metavar="FILE", help="a table of an id and its features")
+    add("--action-features", metavar="FILE", help="a table of an id and its features")
+    add("--weight-power", metavar="P", type=float, help="from 0 to 1 (default: chosen)")
+    add("--coverage", metavar="C", type=float, default=0.9, help="of intervals (default: 0.9)")
+    add("--no-intervals", action="store_true", help="skip the intervals, which cost extra fits")
+    add("--unrevealed", action="store_true", help="write only the rows with an empty reward")
+    add("--audit", action="store_true", help="also check that completion suits the data")
+    add("--seed", type=int, default=0, help="(default: 0)")
+    add("--jobs", metavar="N", type=int, default=1, help="threads (default: 1)")
+    add("-o", "--output", metavar="FILE", default="completed.csv", help="(default: completed.csv)")
+    add("--outliers", metavar="FILE", help="also write the outliers")
+    add("--save", metavar="FILE", help="also store the fitted completer, for bmdp_fast.load")
+    add("--plot", metavar="FILE", help="also draw the result, and the audit if there is one")
+    add("--progress", action="store_true", help="show a progress bar")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Complete the table, write it and print a summary."""
+    import bmdp_fast as bf
+    from bmdp_fast._support.arguments import check_number
+    from bmdp_fast.data.readers import read_feature_table, read_reward_table
+    from bmdp_fast.data.writers import write_table
+
+    check_number("--coverage", args.coverage, 0, 1, ends="()")
+    for path in filter(None, (args.output, args.outliers, args.save)):
+        if Path(path).resolve() == Path(args.table).resolve():
+            raise ValueError(f"Writing {path} would replace the table. Choose another name.")
+    table = read_reward_table(args.table, columns=dict(args.columns))
+    seen, unseen = table[table["reward"].notna()], table[table["reward"].isna()]
+    if seen.empty:
+        raise ValueError(f"{args.table} holds no reward, so there is nothing to complete.")
+    completer = bf.RewardCompleter(
+        args.rank,
+        weight_power="auto" if args.weight_power is None else args.weight_power,
+        calibration_size=0 if args.no_intervals else 0.25,
+        context_features=args.context_features and read_feature_table(args.context_features),
+        action_features=args.action_features and read_feature_table(args.action_features),
+        random_state=args.seed,
+        n_jobs=args.jobs,
+        progress=args.progress,
+    ).fit(seen, seen["reward"], propensity=seen.get("propensity"))
+    completed = completer.to_frame(unseen if args.unrevealed else None, coverage=args.coverage)
+    write_table(completed, args.output)
+    if args.outliers:
+        write_table(completer.outliers_, args.outliers)
+    if args.save:
+        bf.save(completer, args.save)
+    print(_summary(completer, len(seen), len(completed), args.output), flush=True)
+    audit = None
+    if args.audit:
+        audit = bf.audit_rewards(
+            seen,
+            seen["reward"],
+            propensity=seen.get("propensity"),
+            completer=completer,
+            coverage=args.coverage,
+            random_state=args.seed,
+        )
+        print(f"\n{audit}")
+    if args.plot:
+        bf.plotting.completion_report(completer, audit, args.plot)
+
+
+def _summary(completer: Any, n_rewards: int, n_cells: int, output: str) -> str:
+    return (
+        f"Rewards: {n_rewards:,}. Contexts: {len(completer.contexts_):,}. "
+        f"Actions: {len(completer.actions_):,}.\n"
+        f"Rank: {completer.rank_}. Noise: {completer.noise_:.3g}. "
+        f"Outliers: {len(completer.outliers_):,}. Weight power: {completer.weight_power_:g}.\n"
+        f"Wrote {n_cells:,} cells to {output}."
+    )

@@ -1,0 +1,157 @@
+"""Turning vector observations and continuous actions into codes.
+
+An *encoder* is any callable that takes a batch of samples and returns one integer code each. A
+fitted discretiser is one, and so is a function of the user's own.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.cluster import KMeans
+from sklearn.preprocessing import KBinsDiscretizer
+from sklearn.utils.validation import check_is_fitted
+
+from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._support.arguments import check_floats, check_integer
+from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
+from bmdp_fast._support.threads import single_threaded, spans
+
+Encoder = Callable[[Array], ArrayLike]
+
+
+def encode_batch(name: str, encoder: Encoder | None, samples: Any) -> Array:
+    """Return one code a sample. With no encoder, the samples must be codes already."""
+    codes = np.asarray(samples if encoder is None else encoder(samples))
+    whole = codes.dtype.kind in "iub" or (codes.dtype.kind == "f" and (codes % 1 == 0).all())
+    if codes.size != len(samples) or not whole:
+        found = f"{codes.dtype} of shape {codes.shape} for {len(samples)} samples"
+        if encoder is None:
+            raise ValueError(
+                f"The {name}s are not integer codes: got {found}. Pass {name}_encoder, such as a "
+                "fitted KMeansDiscretizer."
+            )
+        raise ValueError(f"{name}_encoder must return one integer a sample, got {found}.")
+    return codes.reshape(-1).astype(np.int64)
+
+
+def _table(samples: ArrayLike, width: int | None = None) -> Floats:
+    """Return a row a sample."""
+    array = check_floats("samples", samples)
+    if not array.ndim or not array.size:
+        raise ValueError(f"samples must be a batch with some samples, got shape {array.shape}.")
+    table = array.reshape(len(array), -1)
+    if width not in (None, table.shape[1]):
+        raise ValueError(
+            f"samples must have {width} numbers each, as in fit; got shape {array.shape}. "
+            "Put a single sample in a list."
+        )
+    return table
+
+
+class KMeansDiscretizer(BaseEstimator):  # type: ignore[misc]
+    """Code a sample by its nearest k-means centre, each dimension scaled to unit variance.
+
+    Parameters
+    ----------
+    n_bins : int
+    random_state : int, Generator, RandomState or None
+
+    Attributes
+    ----------
+    centers_ : ndarray, shape (n_codes_, n_dimensions)
+    n_codes_ : int
+        `n_bins`, or the number of distinct samples if that is less.
+
+    Examples
+    --------
+    >>> encoder = KMeansDiscretizer(2, random_state=0).fit([[0, 0], [0, 1], [9, 9], [9, 8]])
+    >>> codes = encoder([[1, 1], [0, 0], [8, 8]])
+    >>> bool(codes[0] == codes[1] != codes[2])
+    True
+    """
+
+    def __init__(self, n_bins: int = 64, *, random_state: Seed = None) -> None:
+        self.n_bins = n_bins
+        self.random_state = random_state
+
+    def fit(self, samples: ArrayLike, y: None = None) -> Self:
+        """Find the centres of a batch of samples."""
+        table = _table(samples)
+        size = min(check_integer("n_bins", self.n_bins), len(np.unique(table, axis=0)))
+        deviations = table.std(axis=0)
+        self.mean_, self.scale_ = table.mean(axis=0), np.where(deviations > 0, deviations, 1)
+        with single_threaded():
+            clusters = KMeans(size, random_state=draw_seed(as_generator(self.random_state)))
+            clusters.fit((table - self.mean_) / self.scale_)
+        self.centers_, self.n_codes_ = clusters.cluster_centers_ * self.scale_ + self.mean_, size
+        return self
+
+    def __call__(self, samples: ArrayLike) -> Ints:
+        """Return the code of each sample in a batch."""
+        if not hasattr(self, "centers_"):  # The full check takes longer than a small batch.
+            check_is_fitted(self)
+        table = (_table(samples, len(self.mean_)) - self.mean_) / self.scale_
+        centers = (self.centers_ - self.mean_) / self.scale_
+        halves = (centers**2).sum(axis=1) / 2
+        pieces = (table[start:stop] for start, stop in spans(len(table), 4096))
+        return np.concatenate([(halves - piece @ centers.T).argmin(axis=1) for piece in pieces])
+
+
+class QuantileDiscretizer(BaseEstimator):  # type: ignore[misc]
+    """Code a sample by its cell in a grid whose bins, along each dimension, are equally full.
+
+    Parameters
+    ----------
+    n_bins : int
+        Bins along each dimension. One with few distinct values may get fewer.
+
+    Attributes
+    ----------
+    edges_ : ndarray, shape (n_dimensions, n_bins - 1)
+        The inner edges, padded with infinity.
+    n_codes_ : int
+
+    Examples
+    --------
+    >>> QuantileDiscretizer(4).fit(np.arange(100.0))([-5, 30, 60, 500])
+    array([0, 1, 2, 3])
+    """
+
+    def __init__(self, n_bins: int = 8) -> None:
+        self.n_bins = n_bins
+
+    def fit(self, samples: ArrayLike, y: None = None) -> Self:
+        """Find the quantiles of a batch of samples."""
+        table, n_bins = _table(samples), check_integer("n_bins", self.n_bins, at_least=2)
+        edges = np.full((table.shape[1], n_bins - 1), np.inf)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Tied or constant values merge bins.
+            bins = KBinsDiscretizer(n_bins, encode="ordinal", subsample=None).fit(table)
+        for row, found, column in zip(edges, bins.bin_edges_, table.T, strict=True):
+            inner = found[1:-1]
+            if not len(inner) and np.ptp(column):  # Two values, as of a flag, still differ.
+                inner = [(column.min() + column.max()) / 2]
+            row[: len(inner)] = inner
+        n_codes = math.prod((1 + np.isfinite(edges).sum(axis=1)).tolist())
+        if n_codes >= 2**31:
+            raise ValueError(
+                f"{n_bins} bins along {table.shape[1]} dimensions make too many codes. "
+                "Lower n_bins, or use KMeansDiscretizer."
+            )
+        self.edges_, self.n_codes_ = edges, n_codes
+        return self
+
+    def __call__(self, samples: ArrayLike) -> Ints:
+        """Return the code of each sample in a batch."""
+        if not hasattr(self, "edges_"):
+            check_is_fitted(self)
+        table = _table(samples, len(self.edges_))
+        codes = np.zeros(len(table), dtype=np.int64)
+        for edges, column in zip(self.edges_, table.T, strict=True):
+            codes = codes * (1 + edges.searchsorted(np.inf)) + edges.searchsorted(column, "right")
+        return codes
