@@ -1,0 +1,108 @@
+"""Storing results in one versioned archive that holds no pickle.
+
+`archive` is the container, `fields` says how a value is written and checked, and `values` and
+`estimators` list the fields of each kind. A stored format never changes: to store something
+differently, raise `FORMAT`, keep reading the old one, and add its files to tests/persistence.
+"""
+
+import os
+import zipfile
+import zlib
+from tokenize import TokenError
+from typing import Any
+
+from bmdp_fast import __version__
+from bmdp_fast.data.atomic import replacing
+from bmdp_fast.data.formats.files import as_path
+from bmdp_fast.persistence import estimators, values
+from bmdp_fast.persistence.archive import Archive
+
+__all__ = ["load", "save"]
+
+FORMAT = 1
+KINDS = {
+    "Episodes": values.EPISODES,
+    "TransitionCounts": values.COUNTS,
+    "BlockMDP": values.BLOCK_MDP,
+    "TabularMDP": values.TABULAR_MDP,
+    "Plan": values.PLAN,
+    "LearnedPolicy": values.LEARNED_POLICY,
+    "LatentStateDecoder": estimators.DECODER,
+    "RewardCompleter": estimators.COMPLETER,
+    "PAMC": estimators.PAMC,
+    "KMeansDiscretizer": estimators.KMEANS_DISCRETIZER,
+    "QuantileDiscretizer": estimators.QUANTILE_DISCRETIZER,
+}
+_DAMAGE = (
+    *(ValueError, TypeError, LookupError, OverflowError, EOFError, RuntimeError, SyntaxError),
+    *(OSError, TokenError, zipfile.BadZipFile, zlib.error),
+)
+
+
+def save(obj: Any, path: str | os.PathLike[str]) -> None:
+    """Store an object in a file, which replaces any old one only once it is whole.
+
+    Parameters
+    ----------
+    obj : object
+        Episodes, TransitionCounts, BlockMDP, TabularMDP, LatentStateDecoder, RewardCompleter, PAMC,
+        a discretiser, a plan, or the result of `learn_policy`.
+    path : path
+        Used as it is; ``.bmdp`` is the usual extension.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import bmdp_fast as bf
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     file = pathlib.Path(folder, "log.bmdp")
+    ...     save(bf.Episodes.from_arrays([["a", "b", "a"]]), file)
+    ...     load(file)
+    Episodes(1 episodes, 2 transitions, 2 contexts, 1 actions)
+    """
+    name = next((name for name, kind in KINDS.items() if kind.holds(obj)), None)
+    if name is None:
+        raise TypeError(
+            f"obj must be one of {', '.join(KINDS)}; got {type(obj).__name__}. "
+            "The call is save(obj, path)."
+        )
+    with replacing(as_path(path)) as file, Archive(file, "w") as archive:
+        content = KINDS[name].dump(obj, archive, name)
+        about = {"bmdp_fast": __version__, "format": FORMAT, "kind": name}
+        archive.write_manifest(about | {"content": content})
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Return the object that `save` stored, with this or any earlier version.
+
+    Nothing in the file is run, and every array is checked. A file that is damaged, or in a format
+    newer than this version knows, raises ValueError.
+    """
+    source = as_path(path)
+    with source.open("rb") as file:
+        foreign = f"{source} is not a file from bmdp_fast.save. For a log, use read_episodes."
+        if file.read(4) != b"PK\x03\x04":
+            raise ValueError(foreign)
+        try:
+            with Archive(file, "r") as archive:
+                manifest = archive.read_manifest()
+                problem = foreign if manifest is None else _too_new(source, manifest)
+                if manifest is not None and problem is None:
+                    name = manifest["kind"]
+                    return KINDS[name].load(manifest["content"], archive, name)
+        except _DAMAGE as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            problem = f"{source} is damaged or cut short: {cause}."
+    raise ValueError(problem)
+
+
+def _too_new(source: object, manifest: dict[str, Any]) -> str | None:
+    stored, kind = manifest["format"], manifest["kind"]
+    if type(stored) is not int or stored < 1:
+        raise ValueError(f"its format is {stored!r}")
+    if stored <= FORMAT and kind in KINDS:
+        return None
+    return (
+        f"{source} holds a {kind} in format {stored}, from bmdp_fast {manifest['bmdp_fast']}, "
+        f"which version {__version__} cannot read. Upgrade bmdp_fast."
+    )

@@ -1,0 +1,263 @@
+"""Format 1 of the estimators. Throughout, n counts contexts, a actions and s states."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bmdp_fast.persistence.fields import (
+    COUNT,
+    FLAG,
+    POSITIVE,
+    REAL,
+    Field,
+    Ids,
+    Maybe,
+    Numbers,
+    Record,
+    Scalar,
+    codes,
+    counts,
+    floats,
+    frame,
+)
+from bmdp_fast.persistence.options import Option
+from bmdp_fast.persistence.values import BLOCK_MDP, COUNTS
+
+
+def _estimator(
+    home: str,
+    parameters: str,
+    state: Mapping[str, Field],
+    derive: Callable[[Any], None] | None = None,
+    **typed: Field,
+) -> Record:
+    """Return the record of an object that its constructor builds, and that may then have state.
+
+    `derive` sets the attributes that follow from the stored ones.
+    """
+
+    def build(owner: Any, values: dict[str, Any]) -> Any:
+        estimator = owner(**values["parameters"])
+        if values["state"] is not None:
+            vars(estimator).update(values["state"])
+            if derive:
+                derive(estimator)
+        return estimator
+
+    def parts(estimator: Any) -> dict[str, Any]:
+        fitted = hasattr(estimator, next(iter(state)))
+        return {"parameters": estimator, "state": estimator if fitted else None}
+
+    options = typed | dict.fromkeys(parameters.split(), Option())
+    fields = {"parameters": Record(None, options), "state": Maybe(Record(None, state))}
+    return Record(home, fields, build, parts)  # type: ignore[arg-type]
+
+
+def _derive_decoder(decoder: Any) -> None:
+    if not np.array_equal(decoder.counts_.context_ids, decoder.model_.context_ids):
+        raise ValueError("the counts and the model have different contexts")
+    decoder.contexts_, decoder.n_states_ = decoder.counts_.context_ids, decoder.model_.n_states
+
+
+DECODER = _estimator(
+    "decoding.decoder.LatentStateDecoder",
+    "n_states method effort max_states memory_limit split_samples svd_solver progress "
+    "random_state n_jobs",
+    {
+        "counts_": COUNTS,
+        "model_": BLOCK_MDP,
+        "labels_": Numbers(np.int64, "n", low=-1, below="s"),
+        "posteriors_": Numbers(np.float32, "n s", low=0),
+        "expected_error_": REAL,
+        "has_structure_": FLAG,
+        "converged_": FLAG,
+        "n_iter_": COUNT,
+        "selection_": frame(
+            {
+                "n_states": counts("tried"),
+                "log_likelihood": floats("tried", finite=False),
+                "evidence": floats("tried", finite=False),
+            }
+        ),
+    },
+    _derive_decoder,
+)
+
+
+def _side(size: str) -> Record:
+    """Return the record of a model's rows or columns. One more of them answers for unknown ids."""
+    means, covariances = f"{size}+1 rank+1", f"{size}+1 rank+1 rank+1"
+    return Record(
+        "completion.factors.Side",
+        {"means": floats(means), "covariances": Numbers(np.float32, covariances)},
+    )
+
+
+def _cells(size: str) -> Record:
+    def build(owner: Any, values: dict[str, Any]) -> Any:
+        if (np.diff(values["rows"].astype(np.int64) << 32 | values["columns"]) <= 0).any():
+            raise ValueError("the observed cells are not in order")
+        return owner(**values)
+
+    return Record(
+        "completion.cells.Cells",
+        {
+            "rows": codes(size, "n"),
+            "columns": codes(size, "a"),
+            "means": floats(size),
+            "counts": Numbers(np.int32, size, low=1),
+            "squares": floats(size),
+        },
+        build,
+    )
+
+
+FEATURE_TERM = Record(
+    "completion.features.FeatureTerm",
+    {
+        "left": floats("n+1 terms"),
+        "right": floats("a+1 terms"),
+        "left_spread": floats("n+1 spreads"),
+        "right_spread": floats("a+1 spreads"),
+        "coefficients": floats("lefts rights"),
+        "penalties": floats("4"),
+    },
+)
+
+REWARD_MODEL = Record(
+    "completion.factors.RewardModel",
+    {
+        "center": REAL,
+        "scale": POSITIVE,
+        "rows": _side("n"),
+        "columns": _side("a"),
+        "features": Maybe(FEATURE_TERM),
+        "noise": POSITIVE,
+        "misfit_share": Scalar(float, 0, 1),
+        "robust": FLAG,
+        "n_iter": COUNT,
+        "converged": FLAG,
+    },
+)
+
+
+def _derive_completer(completer: Any) -> None:
+    model = completer._model
+    completer.rank_, completer.noise_ = model.rank, model.noise_variance**0.5
+    completer.n_iter_, completer.converged_ = model.n_iter, model.converged
+    completer.n_features_in_ = 2
+
+
+COMPLETER = _estimator(
+    "completion.completer.RewardCompleter",
+    "rank solver weight_power weighting clip robust calibration_size context_features "
+    "action_features tol max_iter random_state n_jobs progress",
+    {
+        "contexts_": Ids("n"),
+        "actions_": Ids("a"),
+        "weight_power_": Scalar(float, 0, 1),
+        "outliers_": frame(
+            {
+                "context": Ids("outliers", vocabulary=False),
+                "action": Ids("outliers", vocabulary=False),
+                "reward": floats("outliers"),
+                "residual": floats("outliers"),
+                "count": Numbers(np.int32, "outliers", low=1),
+                "confirmed": Numbers(np.bool_, "outliers"),
+            }
+        ),
+        "_model": REWARD_MODEL,
+        "_cells": _cells("cells"),
+        "_weights": Numbers(np.float32, "cells", low=0),
+        "_spikes": _cells("spikes"),
+        "_selection": Maybe(
+            Record(
+                "completion.selection.Selection",
+                {
+                    "row_terms": floats("n+1"),
+                    "column_terms": floats("a+1"),
+                    "slope": REAL,
+                    "fill": Scalar(float, 0, 1),
+                },
+            )
+        ),
+        "_calibration": Maybe(
+            Record(
+                "completion.intervals.Calibration",
+                dict.fromkeys(("errors", "spreads", "chances"), floats("scores")),
+            )
+        ),
+    },
+    _derive_completer,
+)
+
+LEDGER = Record(
+    "learning.ledger.Ledger",
+    {
+        "visits": floats("n*a", low=0),
+        "unit": POSITIVE,
+        "tallies": floats("2 3 n*a"),
+        "levels": floats("levels"),
+        "scores": floats("1000", finite=False),
+        "n_scores": COUNT,
+        "n_steps": COUNT,
+        "n_rewards": COUNT,
+        "reward_sum": REAL,
+    },
+)
+
+GATE = Record(
+    "completion.gate.Gate",
+    {
+        "noise": POSITIVE,
+        "variance": POSITIVE,
+        "misfits": floats("parts+1", low=0),
+        "shares": floats("parts+1", low=0),
+    },
+)
+
+PAMC = _estimator(
+    "learning.pamc.PAMC",
+    "rank refit_every gate threshold bonus weight_power half_life robust detect_drift",
+    {
+        "_seed": COUNT,
+        "_ledger": LEDGER,
+        "_completion": Maybe(
+            Record(
+                "learning.refit.Completion",
+                {
+                    "model": REWARD_MODEL,
+                    "n_rewards_when_cold": COUNT,
+                    "gate": GATE,
+                    **dict.fromkeys(("fitted", "completed", "variances"), floats("n*a")),
+                },
+            )
+        ),
+        "_history": floats("refits 8", finite=False),
+        "_last_refit": COUNT,
+        "_threshold": REAL,
+        "_quantile": REAL,
+        "_covered": COUNT,
+        "_judged": COUNT,
+    },
+    n_contexts=Scalar(int, 1, size="n"),
+    n_actions=Scalar(int, 1, size="a"),
+)
+
+KMEANS_DISCRETIZER = _estimator(
+    "learning.discretizers.KMeansDiscretizer",
+    "n_bins random_state",
+    {
+        "n_codes_": Scalar(int, 1, size="codes"),
+        "centers_": floats("codes width"),
+        "mean_": floats("width"),
+        "scale_": floats("width", low=5e-324),
+    },
+)
+
+QUANTILE_DISCRETIZER = _estimator(
+    "learning.discretizers.QuantileDiscretizer",
+    "n_bins",
+    {"n_codes_": Scalar(int, 1), "edges_": floats("width edges", finite=False)},
+)

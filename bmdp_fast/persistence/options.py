@@ -1,0 +1,93 @@
+"""Storing an estimator's parameters, whose types are the user's choice."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+
+from bmdp_fast._support.arguments import check_floats
+from bmdp_fast.persistence.archive import Archive
+from bmdp_fast.persistence.fields import Ids, Numbers
+
+_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+# NumPy uses these entries of a generator's state as indices, without checking them.
+_POSITIONS = {"pos": 624, "buffer_pos": 4}
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
+
+
+class Option:
+    """A number, a word, None, a random generator, or a table of features."""
+
+    def dump(self, value: Any, archive: Archive, name: str) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if _is_plain(value):
+            return value
+        if isinstance(value, np.random.Generator):
+            return {"generator": _dump_state(value.bit_generator.state, name)}
+        if isinstance(value, np.random.RandomState):
+            return {"random_state": _dump_state(value.get_state(legacy=False), name)}
+        if isinstance(value, pd.DataFrame):
+            rows, columns = _axes(name)
+            names = np.array([str(column) for column in value.columns], dtype=object)
+            return {
+                "frame": archive.write_array(check_floats(name, value), name),
+                "index": rows.dump(value.index.to_numpy(), archive, f"{name}.index"),
+                "columns": columns.dump(names, archive, f"{name}.columns"),
+            }
+        if sp.issparse(value) or isinstance(value, np.ndarray | list | tuple):
+            table = check_floats(name, value.toarray() if sp.issparse(value) else value)
+            return {"array": archive.write_array(table, name)}
+        raise TypeError(
+            f"{name} is {value!r:.60}, and only data can be stored, not code. Set it to a number "
+            "for saving, and set it back after loading."
+        )
+
+    def load(self, stored: Any, archive: Archive, name: str) -> Any:
+        if _is_plain(stored):
+            return stored
+        if "generator" in stored:
+            generator = _bit_generator(stored["generator"], name)
+            generator.state = stored["generator"]
+            return np.random.Generator(generator)
+        if "random_state" in stored:
+            legacy = np.random.RandomState(_bit_generator(stored["random_state"], name))
+            legacy.set_state(stored["random_state"])
+            return legacy
+        if "frame" in stored:
+            rows, columns = _axes(name)
+            return pd.DataFrame(
+                Numbers(np.float64, f"{rows.size} {columns.size}").load(
+                    stored["frame"], archive, name
+                ),
+                rows.load(stored["index"], archive, name),
+                columns.load(stored["columns"], archive, name),
+            )
+        return check_floats(name, archive.read_array(stored["array"]))
+
+
+def _axes(name: str) -> tuple[Ids, Ids]:
+    """Return fields for a frame's index and columns, with lengths of their own."""
+    word = "".join(filter(str.isalpha, name))
+    return Ids(f"{word}Rows", vocabulary=False), Ids(f"{word}Columns", vocabulary=False)
+
+
+def _dump_state(state: Any, name: str) -> Any:
+    if not isinstance(state, dict):
+        return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+    if "bit_generator" in state:
+        _bit_generator(state, name)
+    return {key: _dump_state(value, name) for key, value in state.items()}
+
+
+def _bit_generator(state: Any, name: str) -> Any:
+    """Return a new bit generator of the kind that `state` can safely be given to."""
+    if state["bit_generator"] not in _GENERATORS:
+        raise ValueError(f"{name} must use one of NumPy's generators: {', '.join(_GENERATORS)}.")
+    entries = {**state, **state["state"]}
+    if any(not 0 <= entries.get(key, 0) <= last for key, last in _POSITIONS.items()):
+        raise ValueError(f"{name} has an impossible state")
+    return getattr(np.random, state["bit_generator"])(0)

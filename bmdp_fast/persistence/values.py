@@ -1,0 +1,136 @@
+"""Format 1 of logs, models and plans. Throughout, n counts contexts, a actions and s states."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from bmdp_fast._support.arguments import check_shape
+from bmdp_fast.data.ids import terminal_codes
+from bmdp_fast.persistence.fields import (
+    COUNT,
+    FLAG,
+    REAL,
+    TEXT,
+    Ids,
+    Maybe,
+    Record,
+    Scalar,
+    codes,
+    counts,
+    floats,
+)
+
+
+def _from_codes(owner: Any, values: dict[str, Any]) -> Any:
+    return owner._from_codes(**values)
+
+
+IDS = {"context_ids": Ids("n"), "action_ids": Ids("a"), "terminal_contexts": Ids("terminals")}
+ENTRIES = {
+    "sources": codes("entries", "n"),
+    "actions": codes("entries", "a"),
+    "targets": codes("entries", "n"),
+}
+
+EPISODES = Record(
+    "data.episodes.Episodes",
+    {
+        **IDS,
+        "episode_ids": Ids("episodes", vocabulary=False),
+        "offsets": counts("episodes+1"),
+        "contexts": codes("rows", "n"),
+        "actions": Maybe(codes("steps", "a")),
+        "rewards": Maybe(floats("steps", finite=False)),
+    },
+    _from_codes,
+)
+
+COUNTS = Record(
+    "data.counts.TransitionCounts",
+    {**IDS, **ENTRIES, "counts": counts("entries"), "starts": counts("n")},
+    _from_codes,
+    lambda value: dict(zip([*ENTRIES, "counts"], value._entries(), strict=True)),
+)
+
+BLOCK_MDP = Record(
+    "models.block_mdp.BlockMDP",
+    {
+        **IDS,
+        "transitions": floats("a s s"),
+        "decoding": codes("n", "s"),
+        "emissions": floats("n"),
+        "initial": floats("n"),
+    },
+)
+
+
+def _tabular_parts(model: Any) -> dict[str, Any]:
+    table = model._table.tocoo()
+    arrays = (*np.divmod(table.row, model.n_actions), table.col)
+    parts = dict(zip(ENTRIES, (array.astype(np.int32) for array in arrays), strict=True))
+    return parts | {"probabilities": table.data}
+
+
+def _build_tabular(owner: Any, values: dict[str, Any]) -> Any:
+    sources, actions, targets, chances = map(values.pop, [*ENTRIES, "probabilities"])
+    n, n_actions = len(values["context_ids"]), len(values["action_ids"])
+    rows = actions.astype(np.int64) * n + sources
+    table = sp.csr_array((chances, (rows, targets)), shape=(n_actions * n, n))
+    return owner([table[action * n : (action + 1) * n] for action in range(n_actions)], **values)
+
+
+TABULAR_MDP = Record(
+    "models.tabular_mdp.TabularMDP",
+    {
+        **IDS,
+        **ENTRIES,
+        "probabilities": floats("entries"),
+        "initial": floats("n"),
+        "fallback": floats("n"),
+    },
+    _build_tabular,
+    _tabular_parts,
+)
+
+
+def _build_plan(owner: Any, values: dict[str, Any]) -> Any:
+    n, horizon = len(values["context_ids"]), values["horizon"]
+    shape = (n,) if horizon is None else (horizon, n)
+    check_shape("policy", values["policy"], shape, meaning="a row a step of the horizon")
+    terminal_codes(values["context_ids"], values["terminal_contexts"])
+    for group in (PLAN_SUPPORT, PLAN_HELD_OUT):
+        if len({values[name] is None for name in group}) > 1:
+            raise ValueError(f"the plan has only some of {', '.join(group)}")
+    return owner._from_fields(**values)
+
+
+PLAN_SUPPORT = {
+    "unseen_share": Maybe(REAL),
+    "_own_counts": Maybe(counts("n a")),
+    "_pooled_counts": Maybe(counts("groups a")),
+    "_groups": Maybe(codes("n", "groups")),
+}
+PLAN_HELD_OUT = dict.fromkeys(("held_out_value", "held_out_error", "logged_value"), Maybe(REAL))
+PLAN = Record(
+    "models.plans.Plan",
+    {
+        **IDS,
+        "policy": codes("n | horizon n", "a"),
+        "value": REAL,
+        "values": floats("n"),
+        "horizon": Maybe(COUNT),
+        "discount": Scalar(float, 0, 1),
+        "n_iter": COUNT,
+        "converged": FLAG,
+        "misfit": Maybe(REAL),
+        **PLAN_SUPPORT,
+        **PLAN_HELD_OUT,
+    },
+    _build_plan,
+)
+
+LEARNED_POLICY = Record(
+    "learning.policy.LearnedPolicy",
+    {"plan": PLAN, "model": BLOCK_MDP, "rewards": floats("n a"), "summary": TEXT},
+)

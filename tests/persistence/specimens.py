@@ -1,0 +1,106 @@
+"""A small object of each stored kind. Run as a script, this writes the files of today's format.
+
+Do that once, when a format is introduced. The files then stay as they are, since they stand for
+what users have stored. ``answers.json`` records what each object said before it was saved.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import bmdp_fast as bf
+from bmdp_fast.learning.discretizers import KMeansDiscretizer, QuantileDiscretizer
+from bmdp_fast.persistence import FORMAT
+
+CONTEXTS = ["007", "=1", "NA", "b", "c", "d", "e", "f", "g", "h", "z end", "é"]
+PAIRS = pd.DataFrame({"context": ["NA", "é", "unknown"], "action": [0, 7, 3]})
+POINTS = [[-1.0, 0.0], [0.3, 2.0], [5.0, -5.0]]
+
+
+def steps(rng, size):
+    contexts, actions = rng.integers(8, size=size), rng.integers(4, size=size)
+    rewards = (contexts - 3) * (actions - 1) + 0.1 * rng.normal(size=size)
+    return contexts, actions, np.where(rng.random(size) < 0.5, rewards, np.nan)
+
+
+def build():
+    """Return an object of each kind, with every optional part present."""
+    rng = np.random.default_rng(0)
+    model = bf.BlockMDP(
+        [[[0.9, 0.1], [0.1, 0.9]], [[0.1, 0.9], [0.8, 0.2]]],
+        np.arange(12) % 2,
+        terminal_contexts=["z end"],
+        context_ids=CONTEXTS,
+        action_ids=[5, 10**12],
+    )
+    log = model.simulate(120, 8, random_state=0)
+    contexts, actions, _ = log.transitions()
+    log = log.with_rewards(
+        np.where(rng.random(len(actions)) < 0.8, contexts % 2 == actions, np.nan)
+    )
+    counts = bf.TransitionCounts.from_episodes(log)
+    tabular = bf.TabularMDP.from_counts(counts)
+
+    rows, columns = np.repeat(np.argwhere(rng.random((12, 10)) < 0.7), 3, axis=0).T
+    rewards = np.sin(rows) * np.cos(columns) + 0.05 * rng.normal(size=len(rows))
+    rewards[:3] += 9
+    features = pd.DataFrame({"parity": np.arange(12.0) % 2}, index=CONTEXTS)
+    completer = bf.RewardCompleter(context_features=features, random_state=rng.spawn(1)[0])
+    completer.fit(pd.DataFrame({"x": np.array(CONTEXTS)[rows], "a": columns}), rewards)
+
+    pamc = bf.PAMC(8, 4, refit_every=100, random_state=0)
+    for _ in range(7):
+        pamc.observe(*steps(rng, 50))
+    samples = rng.normal(size=(50, 2))
+    return {
+        "Episodes": log[:20],
+        "TransitionCounts": counts,
+        "BlockMDP": model,
+        "TabularMDP": tabular,
+        "Plan": bf.plan(tabular, rng.random((12, 2)), discount=0.9),
+        "LearnedPolicy": bf.learn_policy(log, n_states=2, horizon=3, random_state=0),
+        "LatentStateDecoder": bf.LatentStateDecoder(random_state=0).fit(log),
+        "RewardCompleter": completer,
+        "PAMC": pamc,
+        "KMeansDiscretizer": KMeansDiscretizer(3, random_state=0).fit(samples),
+        "QuantileDiscretizer": QuantileDiscretizer(3).fit(samples),
+    }
+
+
+def answers(kind, specimen):
+    """Return what a user would ask of an object, as lists by name."""
+    if kind.endswith("Discretizer"):
+        return {"codes": specimen(POINTS).tolist()}
+    if kind == "PAMC":
+        cells = np.arange(8), np.arange(8) % 4
+        return {
+            "rewards": specimen.predict(*cells).tolist(),
+            "intervals": specimen.predict_interval(*cells).ravel().tolist(),
+            "refits": specimen.history["step"].tolist(),
+        }
+    if kind == "RewardCompleter":
+        return {
+            "rewards": specimen.predict(PAIRS).tolist(),
+            "intervals": specimen.predict_interval(PAIRS, coverage=0.5).ravel().tolist(),
+            "outliers": specimen.outliers_["context"].tolist(),
+        }
+    frame = specimen.to_frame().head(12).astype(object)
+    found = frame.where(frame.notna(), None).to_dict("list")
+    if kind in ("BlockMDP", "LatentStateDecoder"):
+        found["transitions"] = getattr(specimen, "model_", specimen).transitions.ravel().tolist()
+    return found
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).with_name(f"format_{FORMAT}")
+    if folder.exists():
+        sys.exit(f"{folder} exists. Files of a format that users have are never rewritten.")
+    specimens = build()
+    folder.mkdir()
+    for kind, specimen in specimens.items():
+        bf.save(specimen, folder / f"{kind}.bmdp")
+    lines = [f'"{kind}": {json.dumps(answers(kind, obj))}' for kind, obj in specimens.items()]
+    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
