@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from bmdp_fast.data.counts import TransitionCounts
     from bmdp_fast.data.episodes import Episodes
 
+LARGE_LOG_BYTES = 250_000_000
+
 
 def _role_and_name(text: str) -> tuple[str, str | None]:
     role, equals, name = text.partition("=")
@@ -81,13 +83,16 @@ def read_log(args: argparse.Namespace) -> "Episodes":
 
 
 def read_log_counts(args: argparse.Namespace) -> "Episodes | TransitionCounts":
-    """Read the log without its rewards: as episodes where it has them, and otherwise as counts."""
+    """Read the log without its rewards: as episodes if it has them and is small, else as counts."""
+    from bmdp_fast.data.formats.files import list_files
     from bmdp_fast.data.readers import holds_episodes, read_counts, read_episodes
 
     options = _options(args)
     options["columns"] |= {"reward": None, "arrival_reward": None}
+    small = sum(file.stat().st_size for file in list_files(args.log)) <= LARGE_LOG_BYTES
     # A pipe can be read only once, so it is not looked into first.
-    piped = Path(args.log).is_fifo()
-    if piped or holds_episodes(args.log, columns=options["columns"], layout=args.layout):
+    if Path(args.log).is_fifo() or (
+        small and holds_episodes(args.log, columns=options["columns"], layout=args.layout)
+    ):
         return read_episodes(args.log, **options)
     return read_counts(args.log, **options)

@@ -33,7 +33,7 @@ def number_rows(table: Table, first_row: int = 0) -> Table:
     columns, files = dict(table.columns), table.places >> FILE_SHIFT << FILE_SHIFT
     transitions, flagged = "next_context" in table, "terminal" in table or "done" in table
     if "episode" in table:
-        if not transitions:
+        if not transitions and "episode" not in table.made:
             # Whether a flag is on the last row or the one before differs between authors.
             columns = {r: column for r, column in columns.items() if r not in ("terminal", "done")}
     elif flagged or transitions:
@@ -45,11 +45,11 @@ def number_rows(table: Table, first_row: int = 0) -> Table:
             f"{option('episode', None)} if all the rows are one episode."
         )
     table = replace(table, columns=columns)
-    if "episode" not in table:
-        table = table.adding(episode=files)
     if "step" not in table:
-        table = table.adding(step=files + np.arange(first_row, first_row + len(table)))
-    return table
+        # With no episode column a blank row may mean anything, so it leaves a gap.
+        counted = files + np.arange(first_row, first_row + len(table))
+        table = table.adding(step=counted if "episode" in table else table.places)
+    return table if "episode" in table else table.adding(episode=files)
 
 
 def _are_times(table: Table) -> bool:
@@ -159,7 +159,7 @@ def _refuse_gap(table: Table, row: int) -> None:
             f"{table.show('step', row)}. Pass {SPLIT}, or {_JOIN} if the steps only give the order."
         )
     elif "episode" in table.made:
-        problem = f"a blank line comes before this one. Pass {SPLIT}, or {_JOIN} to skip it."
+        problem = f"a blank row comes before this one. Pass {SPLIT}, or {_JOIN} to skip it."
     else:
         problem = (
             f"{_episode(table, row)} comes back after {table.where(row - 1)}, and there is no step "

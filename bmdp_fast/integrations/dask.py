@@ -109,7 +109,8 @@ def _tally_partition(
     """Return the tally, the number of rows, and the roles that were numbered from their order."""
     table = memory_table(frame, schema, f"partition {number}", number)
     numbered = number_rows(table)
-    return tally(numbered, gaps) if len(table) else None, (len(table), numbered.made - table.made)
+    size = len(table) if "episode" in table else len(frame)
+    return tally(numbered, gaps) if len(table) else None, (size, numbered.made - table.made)
 
 
 def _tally_frame(dask: Any, frame: Any, schema: Schema, gaps: str) -> Tally:

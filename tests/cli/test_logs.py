@@ -1,6 +1,7 @@
 """The options for reading a log reach the readers."""
 
 import argparse
+import os
 import subprocess
 import sys
 
@@ -45,6 +46,21 @@ def test_episodes_where_the_file_has_them(parse, text, kind):
     log = read_log_counts(parse(text))
     assert isinstance(log, kind)
     assert log.n_transitions == 1
+
+
+def test_a_large_log_is_counted_in_chunks(parse, monkeypatch):
+    monkeypatch.setattr("bmdp_fast.cli.logs.LARGE_LOG_BYTES", 10)
+    assert isinstance(read_log_counts(parse("episode,context\n0,a\n0,b\n")), bf.TransitionCounts)
+
+
+def test_a_pipe_is_read_once(parse):
+    args = parse("")
+    reader, writer = os.pipe()
+    os.write(writer, b"episode,context\n0,a\n0,b\n")
+    os.close(writer)
+    args.log = f"/dev/fd/{reader}"
+    assert read_log_counts(args).n_transitions == 1
+    os.close(reader)
 
 
 def test_a_column_needs_its_role(parse, capsys):

@@ -106,6 +106,10 @@ def _unnest(rows: Table, arrays: Mapping[str, Any]) -> Table:
         if role == "episode" and not _is_nested(values):
             columns[role] = as_column(role, values)[parent]
             continue
+        if role in ("terminal", "done") and not (
+            _is_nested(values) and (_lengths(rows, role, values) == lengths).all()
+        ):
+            continue  # Flags on the episode, or on its transitions, only repeat where it ends.
         sizes = _lengths(rows, role, values)
         if (wrong := (sizes != lengths) & (sizes != lengths - 1)).any():
             row = wrong.argmax()

@@ -35,10 +35,17 @@ def test_one_id_a_line_with_comments(read):
 
 
 def test_blank_line_between_ids_is_a_gap(read):
-    with pytest.raises(ValueError, match="line 4: a blank line"):
+    with pytest.raises(ValueError, match="line 4: a blank row"):
         read("a\nb\n\nc\nd\n")
     assert read("a\nb\n\nc\nd\n", gaps="split") == [["a", "b"], ["c", "d"]]
     assert read("a\nb\n\nc\nd\n", gaps="join") == [["a", "b", "c", "d"]]
+
+
+def test_blank_row_in_a_table_without_episodes_is_a_gap(read):
+    text = "context,action\na,0\nb,1\n,\nc,0\nd,\n"
+    with pytest.raises(ValueError, match="line 5: a blank row"):
+        read(text, "log.csv")
+    assert read(text, "log.csv", gaps="split") == [["a", "b"], ["c", "d"]]
 
 
 def test_lag_pairs_every_id_with_a_later_one(read):
@@ -89,6 +96,13 @@ def test_json_keeps_types_and_long_integers(read):
     assert read(jsonl(*steps), "log.jsonl") == [[big, big + 1]]
     assert read(json.dumps(steps, indent=2), "log.json") == [[big, big + 1]]
     assert read(jsonl(["1", "2"], ["2"]), "log.ndjson") == [["1", "2"], ["2"]]
+
+
+def test_flags_in_lists(read):
+    flat = {"observations": [1, 2, 3, 4], "terminals": [False, True, False, False]}
+    assert read(json.dumps(flat), "log.json") == [[1, 2], [3, 4]]
+    one = {"observations": [1, 2, 3], "terminations": [False, True], "truncated": False}
+    assert read(jsonl(one), "log.jsonl") == [[1, 2, 3]]
 
 
 def test_json_with_an_episode_a_record(tmp_path):
