@@ -157,3 +157,6 @@ class LearnPolicy:
 
     def time_learn_policy(self, n_contexts: int) -> None:
         bf.learn_policy(self.log, n_states=5, random_state=0)
+
+    def peakmem_learn_policy(self, n_contexts: int) -> None:
+        bf.learn_policy(self.log, n_states=5, random_state=0)

@@ -84,14 +84,16 @@ def _moved_occupancy(
         for t in range(n_states):
             then[t] = 0
         for s in range(n_states):
+            mass, row = now[s], chains[stage, s]
             for t in range(n_states):
-                then[t] += now[s] * chains[stage, s, t]
+                then[t] += mass * row[t]
         lost, gained = now[i] * taken / (1 - taken), now[j] * given
         for a in range(n_actions):
             ours = lost * (policies[stage, i, a] - own[stage, a])
             theirs = gained * (own[stage, a] - policies[stage, j, a])
+            our_row, their_row = transitions[a, i], transitions[a, j]
             for t in range(n_states):
-                then[t] += ours * transitions[a, i, t] + theirs * transitions[a, j, t]
+                then[t] += ours * our_row[t] + theirs * their_row[t]
         change = 0.0
         for t in range(n_states):
             change += abs(then[t] - now[t])
@@ -142,24 +144,30 @@ def exact_rates(
     flow: Flow,
     contexts: tuple[Ints, Floats, Floats, Floats],
     n_steps: int,
-    shared: bool,
+    memory: float,
     work: tuple[Floats, Floats, Floats],
     rates: Floats,
 ) -> None:
     """Fill in the rates by Newton's method in log c.
 
-    Rival states are tried in order of their lower bounds. If all contexts have one `shared`
-    policy, the occupancy does not depend on c.
+    Rival states are tried in order of their lower bounds. A move changes the mean policy of two
+    states, which tells on the occupancy for about `memory` steps. That is zero if all contexts
+    share a policy, and then the occupancy does not depend on c.
     """
     transitions, into, exits, moments = model
     decoding, emissions, initial, policies = contexts
     bounds, states, shares = work
+    shared = memory == 0
     for x in range(len(decoding)):
         i, q, first, own = decoding[x], emissions[x], initial[x], policies[x]
+        weight = q  # The largest part that x has in any of its state's cells.
+        for a in range(own.shape[1]):
+            weight = max(weight, first * own[0, a] / (flow[0][i, a] + 1e-300) / n_steps)
+            for stage in range(len(own)):
+                weight = max(weight, q * own[stage, a] / (flow[2][stage, i, a] + 1e-300))
         for j in range(len(bounds)):
             bounds[j], scale = _limit(moments, i, j, first)
-            if not shared:  # The move shifts the occupancy, so leave room for it.
-                bounds[j] *= max(1 - 10 * min(n_steps, 50) * max(q, scale * q, first), 0)
+            bounds[j] *= max(1 - 2 * memory * (weight + min(scale * q, 1)), 0)
         bounds[i], best, top = np.inf, np.inf, -np.log(q)
         while True:
             j = 0
@@ -170,22 +178,28 @@ def exact_rates(
             bounds[j] = np.inf
             log_c = min(np.log(max(_limit(moments, i, j, first)[1], 1e-100)), top - 0.7)
             for iteration in range(100):
-                given, drift = np.exp(log_c) * q, 0.0
-                if not shared:
-                    move = i, j, first, q, given * (1 - 1e-3)
-                    _moved_occupancy(transitions, flow, own, move, n_steps, states, shares)
-                    drift = _equation_28(into[i], into[j], exits[i, j], j, q, log_c, shares)[0]
+                c = np.exp(log_c)
                 if not shared or iteration == 0:
-                    move = i, j, first, q, given
+                    move = i, j, first, q, c * q
                     _moved_occupancy(transitions, flow, own, move, n_steps, states, shares)
                 value, slope, curve = _equation_28(
                     into[i], into[j], exits[i, j], j, q, log_c, shares
                 )
                 best = min(best, value)
+                # Near its minimum, a rival well above the best cannot come down to it.
+                near = q < 0.01 and abs(slope) < 0.02 * curve
+                if near and value - c * curve * 0.02**2 > 1.005 * best:
+                    break
                 if not shared:
-                    slope += (value - drift) / (1e-3 * np.exp(log_c))
+                    move = i, j, first, q, c * q * (1 - 1e-3)
+                    _moved_occupancy(transitions, flow, own, move, n_steps, states, shares)
+                    lower = _equation_28(into[i], into[j], exits[i, j], j, q, log_c, shares)[0]
+                    slope += (value - lower) / (1e-3 * c)
                 step = -slope / curve if iteration < 10 else -slope / curve / 2
-                if not np.isfinite(step) or abs(step) < 1e-4 * min(1, q * 100):
+                if not np.isfinite(step):
+                    break
+                if abs(step) < min(3e-4, top - log_c):
+                    best = min(best, value + c * slope * step / 2)
                     break
                 step = min(max(step, -20), 0.9 * (top - log_c))
                 if abs(step) < 1e-12 or log_c < -200:

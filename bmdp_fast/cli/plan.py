@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", metavar="N", type=int, default=1, help="threads (default: 1)")
     add("-o", "--output", metavar="FILE", default="policy.csv", help="(default: policy.csv)")
     add("--save", metavar="FILE", help="also store the whole result, for bmdp_fast.load")
+    add("--plot", metavar="FILE", help="also draw the result")
     add("--progress", action="store_true", help="show progress bars")
 
 
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     import bmdp_fast as bf
     from bmdp_fast.data.writers import write_table
 
-    for option, path in (("--output", args.output), ("--save", args.save)):
+    for option, path in (("--output", args.output), ("--save", args.save), ("--plot", args.plot)):
         if path and Path(path).resolve() == Path(args.log).resolve():
             raise ValueError(f"Writing {path} would replace the log. Choose another {option}.")
     result = bf.learn_policy(
@@ -63,4 +64,6 @@ def run(args: argparse.Namespace) -> None:
     write_table(result.to_frame(), args.output)
     if args.save:
         bf.save(result, args.save)
-    print(f"{result}\n\nWrote {args.output}.")
+    print(f"{result}\n\nWrote {args.output}.", flush=True)
+    if args.plot:
+        bf.plotting.planning_report(result, args.plot)

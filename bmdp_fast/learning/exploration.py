@@ -6,9 +6,8 @@ actions that would correct it, so here the switch waits until the decoding can b
 round designs afresh, and a share of the actions stays uniform.
 """
 
-import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from bmdp_fast._support.arguments import check_integer, check_number
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.decoding.decoder import LatentStateDecoder, NoStructureWarning
+from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.theory.design import exploration_policy
 
@@ -109,8 +108,8 @@ def explore(
                 raise TypeError(f"source must return Episodes, got {type(batch).__name__}.")
             log = batch if log is None else log + batch
             # A cold fit can leave an early mistake behind, and can change the number of states.
-            decoder = LatentStateDecoder(n_states, random_state=draw_seed(rng), n_jobs=n_jobs)
-            _fit(decoder, log, quietly=not last)
+            kind = LatentStateDecoder if last else _QuietDecoder
+            decoder = kind(n_states, random_state=draw_seed(rng), n_jobs=n_jobs).fit(log)
             rounds.append(
                 (len(batch), policy is not None, decoder.n_states_, decoder.expected_error_)
             )
@@ -138,14 +137,11 @@ def _collector(
     return source
 
 
-def _fit(decoder: LatentStateDecoder, log: Episodes, *, quietly: bool) -> None:
-    """Early rounds are expected to find nothing, so only the last one warns."""
-    from sklearn.exceptions import ConvergenceWarning
+class _QuietDecoder(LatentStateDecoder):
+    """Early rounds are expected to find nothing. A warning filter would not be thread-safe."""
 
-    with warnings.catch_warnings():
-        for category in (NoStructureWarning, ConvergenceWarning) if quietly else ():
-            warnings.simplefilter("ignore", category)
-        decoder.fit(log)
+    def _warn(self, n_states: int | None) -> Self:
+        return self
 
 
 def _design(

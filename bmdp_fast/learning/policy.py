@@ -225,9 +225,9 @@ def _complete(model: BlockMDP, log: Episodes, completer: RewardCompleter) -> tup
         gated = completer.predict_gated(np.indices(shape, dtype=np.int32).reshape(2, -1).T)
         rewards = gated.rewards.reshape(shape)
         text += (
-            f"Their noise is about {completer.noise_:.2g}.\nCompletion: the states and "
-            f"{completer.rank_} further factors. It abstains on {gated.abstained.mean():.0%} of "
-            "the cells."
+            f"Their noise is about {completer.noise_:.2g}.\nCompletion: rank {completer.rank_} "
+            f"beside the states. {gated.abstained.mean():.0%} of the cells rely on their own "
+            "rewards instead."
         )
     rewards = rewards + dynamics.ahead(payoffs)[model.decoding]
     rewards[dynamics.terminal] = 0

@@ -148,7 +148,7 @@ def evaluate_policy(
     ----------
     model, rewards, horizon, discount
         As in `plan`.
-    policy : array or None
+    policy : array, Plan or None
         Integers are action codes, [x] or [h, x]. Floats are probabilities, [x, a] or [h, x, a].
         None is uniform.
 
@@ -162,6 +162,11 @@ def evaluate_policy(
     """
     dynamics = dynamics_of(model)
     objective = Objective(model, rewards, horizon, discount)
+    if isinstance(policy, Plan):
+        for name in ("context_ids", "action_ids"):
+            if not np.array_equal(getattr(policy, name), getattr(model, name)):
+                raise ValueError(f"policy was planned for other {name}. Translate it with act.")
+        policy = policy.policy
     stages = policy_stages(policy, model.n_contexts, model.n_actions, objective.horizon)
     return float(model.initial @ evaluate(dynamics, objective, stages))
 

@@ -79,6 +79,9 @@ def rate_function(
         _, firsts, copies = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     distinct = heavy[firsts]
     solved = np.empty(len(distinct))
+    # In each step, a chain forgets at least the mass that all its rows have in common.
+    forgetting = behaviour.chains.min(axis=1).sum(axis=1).min()
+    memory = 0.0 if shared else 1 / max(float(forgetting), 1 / behaviour.n_steps)
     tables = np.array(model.transitions), into, exits, moments
     flow = behaviour.opening, behaviour.second, behaviour.policies, behaviour.chains
 
@@ -86,7 +89,7 @@ def rate_function(
         chosen = distinct[slice(*span)]
         own = states[chosen], emissions[chosen], initial[chosen], behaviour.own(chosen)
         work = np.empty(model.n_states), np.empty((2, model.n_states)), np.empty(into.shape[1])
-        exact_rates(tables, flow, own, behaviour.n_steps, shared, work, solved[slice(*span)])
+        exact_rates(tables, flow, own, behaviour.n_steps, memory, work, solved[slice(*span)])
 
     cost = into.size * min(behaviour.n_steps, 1000)
     thread_map(solve, spans(len(distinct), WORK // cost + 1), n_jobs)

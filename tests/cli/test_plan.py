@@ -15,8 +15,9 @@ def _log(tmp_path, monkeypatch):
     log.with_rewards(MODEL.decoding[log.transitions()[0]]).to_frame().to_csv("log.csv", index=False)
 
 
-def test_it_writes_the_policy_and_prints_the_report(capsys):
-    assert main(["plan", "log.csv"]) == 0
+def test_it_writes_the_policy_and_prints_the_report(capsys, tmp_path):
+    assert main(["plan", "log.csv", "--plot", "plan.png"]) == 0
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert np.array_equal(pd.read_csv("policy.csv").action, 1 - MODEL.decoding)
     assert "on held-out episodes" in capsys.readouterr().out
 

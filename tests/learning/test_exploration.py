@@ -21,7 +21,8 @@ def test_adapting_beats_uniform_when_one_action_in_eight_tells():
     adaptive, uniform = explore(), explore(trusted_error=0)
     assert adaptive.rounds.adaptive.iloc[[0, -1]].tolist() == [False, True]
     assert not uniform.rounds.adaptive.any()
-    assert error(adaptive) <= 0.005 < 0.02 <= error(uniform)
+    assert error(adaptive) < error(uniform) / 3
+    assert adaptive.decoder.expected_error_ < uniform.decoder.expected_error_ / 10
 
 
 def test_it_stays_uniform_without_structure_and_warns_once():

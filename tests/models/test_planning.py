@@ -138,6 +138,11 @@ def test_frames_are_aligned_by_id_and_plans_answer_by_id():
     assert found.to_frame().to_numpy().tolist() == [
         [step, *row] for step in (0, 1) for row in (("a", 10**12), ("b", 7))
     ]
+    assert bf.evaluate_policy(model, found, rewards, horizon=2) == found.value
+    with pytest.raises(ValueError, match="planned for other context_ids"):
+        bf.evaluate_policy(
+            bf.BlockMDP(model.transitions, model.decoding), found, [0, 0, 0], horizon=2
+        )
     assert bf.plan(model, pd.Series({"b": 3, "a": 0}), horizon=1).values.tolist() == [0, 3, 0]
     with pytest.raises(ValueError, match=r"rewards\.index lacks the context 'b'"):
         bf.plan(model, rewards.drop("b"), horizon=2)
