@@ -6,7 +6,7 @@ scikit-learn has no k-medians, and the fixed cost of its k-means exceeds a whole
 import numpy as np
 
 from bmdp_fast._kernels.jit import fast_kernel
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints, unsigned
 
 
 @fast_kernel
@@ -28,20 +28,24 @@ def assign(
 
 @fast_kernel
 def move_to_medians(
-    order: Ints, ordered: Floats, weights: Floats, labels: Ints, halves: Floats, centres: Floats
+    points: Floats, order: Ints, weights: Floats, labels: Ints, halves: Floats, centres: Floats
 ) -> None:
     """Set each centre to its points' weighted median along every axis.
 
-    `order` and `ordered` [axis, rank] are the points and their values, sorted along each axis.
-    `halves[0]` holds half of each cluster's weight, and `halves[1]` is scratch.
+    `order` [axis, rank] lists the points by their value along each axis. `halves[0]` holds half of
+    each cluster's weight, and `halves[1]` is scratch.
     """
-    missing = halves[1]
     for axis in range(len(order)):
+        unfinished = 0
         for cluster in range(len(centres)):
-            missing[cluster] = halves[0, cluster]
+            halves[1, cluster] = halves[0, cluster]
+            unfinished += halves[0, cluster] > 0
         for rank in range(order.shape[1]):
-            point = np.uint64(order[axis, rank])
-            cluster = labels[point]
-            kept = centres[cluster, axis]
-            centres[cluster, axis] = ordered[axis, rank] if missing[cluster] > 0 else kept
-            missing[cluster] -= weights[point]
+            point = unsigned(order[axis, rank])
+            own = unsigned(labels[point])
+            halves[1, own] -= weights[point]
+            if halves[1, own] <= 0:
+                centres[own, axis], halves[1, own] = points[point, axis], np.inf
+                unfinished -= 1
+                if not unfinished:
+                    break

@@ -4,10 +4,9 @@ Both jobs first deal their items into buckets of neighbouring contexts and then 
 alone. Scattering straight to the final places would miss the cache on every item.
 """
 
-import numpy as np
 
 from bmdp_fast._kernels.jit import lean_kernel
-from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast._kernels.types import Array, Ints, signed, unsigned
 
 # For context x, entries indptr[x] .. indptr[x + 1] of (neighbours, actions, counts).
 Edges = tuple[Ints, Ints, Ints, Ints]
@@ -33,12 +32,12 @@ def deal_transitions(
     mask = (1 << key_bits) - 1
     while episode < len(offsets) - 1 and offsets[episode] < rows[1]:
         for row in range(max(offsets[episode], rows[0]), min(offsets[episode + 1] - 1, rows[1])):
-            action = actions[np.uint64(row - episode)] if len(actions) else 0
-            cell = np.int64(contexts[np.uint64(row)]) << action_bits | action
-            key = cell << context_bits | contexts[np.uint64(row + 1)]
-            bucket = np.uint64(key >> key_bits)
+            action = actions[unsigned(row - episode)] if len(actions) else 0
+            cell = signed(contexts[unsigned(row)]) << action_bits | action
+            key = cell << context_bits | contexts[unsigned(row + 1)]
+            bucket = unsigned(key >> key_bits)
             if len(keys):
-                keys[np.uint64(cursors[bucket])] = key & mask
+                keys[unsigned(cursors[bucket])] = key & mask
             cursors[bucket] += 1
         episode += 1
 
@@ -59,15 +58,15 @@ def unpack_runs(
     previous, count = -1, 0
     entry -= 1
     for position in range(len(keys)):
-        key = bucket << key_bits | np.int64(keys[position])
-        fresh = np.int64(key != previous)
+        key = bucket << key_bits | signed(keys[position])
+        fresh = signed(key != previous)
         entry += fresh
         count = count * (1 - fresh) + 1
-        slot = np.uint64(entry)
+        slot = unsigned(entry)
         targets[slot] = key & ((1 << context_bits) - 1)
         actions[slot] = (key >> context_bits) & ((1 << action_bits) - 1)
         counts[slot] = count
-        ends[np.uint64(np.int64(keys[position]) >> (context_bits + action_bits))] = entry + 1
+        ends[unsigned(signed(keys[position]) >> (context_bits + action_bits))] = entry + 1
         previous = key
 
 
@@ -83,12 +82,12 @@ def deal_reversed(
     _, dealt_sources, dealt_actions, dealt_counts = dealt
     if not len(rests):
         for entry in range(indptr[sources[0]], indptr[sources[1]]):
-            cursors[np.uint64(targets[np.uint64(entry)] >> shift)] += 1
+            cursors[unsigned(targets[unsigned(entry)] >> shift)] += 1
         return
     for source in range(sources[0], sources[1]):
-        for entry in range(np.uint64(indptr[source]), np.uint64(indptr[source + 1])):
-            bucket = np.uint64(targets[entry] >> shift)
-            slot = np.uint64(cursors[bucket])
+        for entry in range(unsigned(indptr[source]), unsigned(indptr[source + 1])):
+            bucket = unsigned(targets[entry] >> shift)
+            slot = unsigned(cursors[bucket])
             cursors[bucket] += 1
             rests[slot] = targets[entry] & ((1 << shift) - 1)
             dealt_sources[slot] = source
@@ -101,14 +100,14 @@ def order_bucket(rests: Ints, start: int, dealt: tuple[Ints, Ints, Ints], ordere
     """Order one bucket by target, stably, from `start`. `ordered[0]` gets each target's end."""
     ends, sources, actions, counts = ordered
     for position in range(len(rests)):
-        ends[np.uint64(rests[position])] += 1
+        ends[unsigned(rests[position])] += 1
     for target in range(len(ends)):
         size = ends[target]
         ends[target] = start
         start += size
     for position in range(len(rests)):
-        rest = np.uint64(rests[position])
-        slot = np.uint64(ends[rest])
+        rest = unsigned(rests[position])
+        slot = unsigned(ends[rest])
         ends[rest] += 1
         sources[slot] = dealt[0][position]
         actions[slot] = dealt[1][position]

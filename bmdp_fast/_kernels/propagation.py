@@ -16,7 +16,7 @@ import numpy as np
 
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints, signed, unsigned
 from bmdp_fast._kernels.vectors import WIDTH, exp, largest, load, log, maximum, splat, store, total
 
 FLOOR = -30.0  # Least log-belief: products of two beliefs stay clear of slow, subnormal floats.
@@ -89,7 +89,7 @@ def propagate(
             indptr, neighbours, actions, weights = graph[side]
             for entry in range(indptr[context], indptr[context + 1]):
                 arrivals += side * weights[entry]
-                channel = n_actions if side else np.int64(actions[entry])
+                channel = n_actions if side else signed(actions[entry])
                 for state in range(n_states):
                     sums[0][channel, state] -= float(weights[entry]) * beliefs[context, state]
         # A field that lags too far behind the beliefs makes them oscillate.
@@ -106,8 +106,8 @@ def propagate(
             for side in range(2):
                 indptr, neighbours, actions, weights = graph[side]
                 for entry in range(indptr[context], indptr[context + 1]):
-                    at = np.uint64(entry)
-                    action, weight = np.int64(actions[at]), splat(weights[at])
+                    at = unsigned(entry)
+                    action, weight = signed(actions[at]), splat(weights[at])
                     origin = (side * n_actions + action) * n_states * width + lane
                     if side == 0:
                         within = load(diagonal, action * width + lane)
@@ -116,10 +116,10 @@ def propagate(
                         within, charge = splat(1), load(field, n_actions * width + lane)
                     pull = pull + weight * charge
                     if neighbours[at] != context:
-                        slot = np.uint64(slots[at] if side else entry)
+                        slot = signed(slots[at] if side else entry)
                         message = splat(0)
                         for other in range(n_states):
-                            share = splat(cavities[slot, np.uint64(other)])
+                            share = splat(cavities[unsigned(slot), unsigned(other)])
                             message = message + share * load(affinities, origin + other * width)
                         store(messages, row * width + lane, message)
                         belief = belief + weight * log(message)
@@ -156,9 +156,9 @@ def propagate(
         for side in range(2):
             indptr, neighbours, actions, weights = graph[side]
             for entry in range(indptr[context], indptr[context + 1]):
-                at = np.uint64(entry)
-                action, weight = np.int64(actions[at]), splat(weights[at])
-                slot = np.int64(slots[at] if side else entry)
+                at = unsigned(entry)
+                action, weight = signed(actions[at]), splat(weights[at])
+                slot = signed(slots[at] if side else entry)
                 pending += weights[at]
                 for lane in range(0, width, WIDTH):
                     cell = (n_actions if side else action) * width + lane
@@ -173,7 +173,7 @@ def propagate(
                         if side == 0:
                             for other in range(n_states):
                                 cell = (action * n_states + other) * width + lane
-                                share = splat(cavities[np.uint64(slot), np.uint64(other)])
+                                share = splat(cavities[unsigned(slot), unsigned(other)])
                                 pair = share * (weight * cavity)
                                 store(recent_pairs, cell, load(recent_pairs, cell) + pair)
                     norm = splat(total(norm))
@@ -215,18 +215,18 @@ def probe(
         for side in range(2):
             indptr, neighbours, actions, weights = graph[side]
             for entry in range(indptr[context], indptr[context + 1]):
-                at = np.uint64(entry)
+                at = unsigned(entry)
                 visits += weights[at]
                 if neighbours[at] != context:
-                    heard = load(cavities, np.int64(slots[at] if side else entry) * WIDTH) - centre
+                    heard = load(cavities, signed(slots[at] if side else entry) * WIDTH) - centre
                     field = (
                         field + splat(weights[at]) * load(couplings, actions[at] * WIDTH) * heard
                     )
         for side in range(2):
             indptr, neighbours, actions, weights = graph[side]
             for entry in range(indptr[context], indptr[context + 1]):
-                at = np.uint64(entry)
-                slot = np.int64(slots[at] if side else entry) * WIDTH
+                at = unsigned(entry)
+                slot = signed(slots[at] if side else entry) * WIDTH
                 rest = field - load(couplings, actions[at] * WIDTH) * (
                     load(cavities, slot) - centre
                 )

@@ -4,7 +4,7 @@ import numpy as np
 
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
 from bmdp_fast._kernels.streams import scramble, uniform
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints, signed, unsigned
 
 # Distribution d owns slots offsets[d] .. offsets[d + 1]. A draw picks a slot, and returns
 # outcomes[slot, 0] with probability thresholds[slot] and outcomes[slot, 1] otherwise.
@@ -45,11 +45,11 @@ def fill_alias(offsets: Ints, thresholds: Floats, outcomes: Ints, stack: Ints) -
 def draw(table: AliasTable, group: int, chance: float) -> int:
     """Draw from one distribution of a table, given a uniform number."""
     offsets, thresholds, outcomes = table
-    start = offsets[np.uint64(group)]
-    position = chance * (offsets[np.uint64(group + 1)] - start)
-    whole = np.int64(position)
-    slot = np.uint64(start + whole)
-    return outcomes[slot, np.uint64(position - whole >= thresholds[slot])]
+    start = offsets[unsigned(group)]
+    position = chance * (offsets[unsigned(group + 1)] - start)
+    whole = signed(position)
+    slot = unsigned(start + whole)
+    return outcomes[slot, unsigned(position - whole >= thresholds[slot])]
 
 
 @lean_inline
@@ -87,37 +87,37 @@ def simulate_block(
     offsets, thresholds, outcomes = emissions
     # Episodes advance in teams, a stage at a time, so their waits for memory overlap.
     for leader in range(episodes[0], episodes[1], len(states)):
-        team = np.uint64(min(len(states), episodes[1] - leader))
+        team = unsigned(min(len(states), episodes[1] - leader))
         seen, taken = contexts[leader:], actions[leader:]
         for member in range(team):
-            streams[member] = scramble(seed, leader + np.int64(member))
+            streams[member] = scramble(seed, leader + signed(member))
             if steps[0] == 0:
                 seen[member, 0] = draw(initial, 0, uniform(streams[member], 0))
         for member in range(team):
-            states[member] = decoding[np.uint64(seen[member, steps[0]])]
+            states[member] = decoding[unsigned(seen[member, steps[0]])]
         for step in range(steps[0], steps[1]):
-            now, later = np.uint64(step), np.uint64(step + 1)
+            now, later = unsigned(step), unsigned(step + 1)
             for member in range(team):
                 chance = uniform(streams[member], 3 * step + 1)
                 if len(choices):
-                    action = np.int64(choices[min(step, len(choices) - 1), seen[member, now]])
+                    action = signed(choices[min(step, len(choices) - 1), seen[member, now]])
                 elif len(chances):
                     action = _choose(
                         chances[min(step, len(chances) - 1), seen[member, now]], chance
                     )
                 else:
-                    action = np.int64(chance * n_actions)
+                    action = signed(chance * n_actions)
                 taken[member, now] = action
                 slots[member] = action * n_states + states[member]
             for member in range(team):
                 chance = uniform(streams[member], 3 * step + 2)
                 states[member] = draw(transitions, slots[member], chance)
             for member in range(team):
-                state = np.uint64(states[member])
-                size = offsets[state + np.uint64(1)] - offsets[state]
+                state = unsigned(states[member])
+                size = offsets[state + unsigned(1)] - offsets[state]
                 position = uniform(streams[member], 3 * step + 3) * size
-                slots[member] = offsets[state] + np.int64(position)
-                parts[member] = position - np.int64(position)
+                slots[member] = offsets[state] + signed(position)
+                parts[member] = position - signed(position)
             for member in range(team):
-                slot = np.uint64(slots[member])
-                seen[member, later] = outcomes[slot, np.uint64(parts[member] >= thresholds[slot])]
+                slot = unsigned(slots[member])
+                seen[member, later] = outcomes[slot, unsigned(parts[member] >= thresholds[slot])]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints, signed, unsigned
 from bmdp_fast._kernels.vectors import WIDTH, Vector, load, log, maximum, splat, store
 
 # Transitions between states as a table; its diagonal and its row sums [action, state]; and its
@@ -27,7 +27,7 @@ def count_blocks(forward: Edges, start: int, stop: int, labels: Ints, counts: In
     indptr, targets, actions, weights = forward
     for context in range(start, stop):
         own = counts[labels[context]]
-        for entry in range(np.uint64(indptr[context]), np.uint64(indptr[context + 1])):
+        for entry in range(unsigned(indptr[context]), unsigned(indptr[context + 1])):
             own[actions[entry], labels[np.uint32(targets[entry])]] += weights[entry]
 
 
@@ -50,18 +50,18 @@ def score_contexts(
             for side in range(2):
                 indptr, neighbours, actions, weights = graph[side]
                 origin = side * (len(table) // 2) * n_states * width + lane
-                for entry in range(np.uint64(indptr[context]), np.uint64(indptr[context + 1])):
-                    row = np.int64(actions[entry]) * n_states + labels[np.uint32(neighbours[entry])]
+                for entry in range(unsigned(indptr[context]), unsigned(indptr[context + 1])):
+                    row = signed(actions[entry]) * n_states + labels[np.uint32(neighbours[entry])]
                     # Two sums in turn, so that one addition need not wait for the last.
                     even, odd = (
                         odd,
                         even + splat(weights[entry]) * load(table, origin + row * width),
                     )
             store(scores, context * width + lane, even + odd)
-        winner = np.int64(labels[context])
+        winner = signed(labels[context])
         top = scores[context, winner]
         for state in range(first, n_states):
-            score = scores[context, np.uint64(state)]
+            score = scores[context, unsigned(state)]
             winner = state if score > top else winner
             top = max(score, top)
         best[index] = winner
@@ -85,13 +85,13 @@ def _shift(
     table, diagonal, leaving, arriving = blocks
     cells, loops, departures, used_cells, used_actions = tally
     n_cells, n_used, bits = used
-    n_actions, state = len(loops), np.uint64(to)
+    n_actions, state = len(loops), unsigned(to)
     for index in range(n_cells):
-        channel = np.uint64(used_cells[index] >> bits)
-        other = np.uint64(used_cells[index] & ((1 << bits) - 1))
-        mirror = np.int64(channel) + (n_actions if np.int64(channel) < n_actions else -n_actions)
+        channel = unsigned(used_cells[index] >> bits)
+        other = unsigned(used_cells[index] & ((1 << bits) - 1))
+        mirror = signed(channel) + (n_actions if signed(channel) < n_actions else -n_actions)
         table[channel, other, state] += sign * cells[channel, other]
-        table[np.uint64(mirror), state, other] += sign * cells[channel, other]
+        table[unsigned(mirror), state, other] += sign * cells[channel, other]
     for index in range(n_used):
         action = used_actions[index]
         table[action, state, state] += sign * loops[action]
@@ -118,7 +118,7 @@ def exchange(
     table, diagonal, leaving, arriving = blocks
     cells, loops, departures, used_cells, used_actions = tally
     n_actions, n_states, width, stride = len(loops), table.shape[1], table.shape[2], cells.shape[1]
-    bits = np.int64(0)
+    bits = signed(0)
     while 1 << bits < stride:
         bits += 1
     moves = 0
@@ -127,30 +127,30 @@ def exchange(
         n_cells, n_used, arrivals, visits = 0, 0, 0.0, 0.0
         for side in range(2):
             indptr, neighbours, actions, weights = graph[side]
-            for entry in range(np.uint64(indptr[context]), np.uint64(indptr[context + 1])):
+            for entry in range(unsigned(indptr[context]), unsigned(indptr[context + 1])):
                 action, weight = actions[entry], float(weights[entry])
                 visits += weight
                 arrivals += side * weight
                 if neighbours[entry] == context:
                     loops[action] = weight
                 else:
-                    channel = np.uint64(side * n_actions + action)
+                    channel = unsigned(side * n_actions + action)
                     other = labels[np.uint32(neighbours[entry])]
-                    used_cells[np.uint64(n_cells)] = np.int64(channel) << bits | other
+                    used_cells[unsigned(n_cells)] = signed(channel) << bits | other
                     n_cells += cells[channel, other] == 0
                     cells[channel, other] += weight
-                used_actions[np.uint64(n_used)] = action
+                used_actions[unsigned(n_used)] = action
                 n_used += departures[action] < 0
                 departures[action] = max(departures[action], 0.0) + (1 - side) * weight
-        used, own = (n_cells, n_used, bits), np.int64(labels[context])
+        used, own = (n_cells, n_used, bits), signed(labels[context])
         _shift(blocks, tally, used, arrivals, own, -1.0)
 
         for lane in range(0, width, WIDTH):
             gain = splat(0) - _growth(load(arriving, lane), splat(arrivals))
             for position in range(n_cells):
                 channel, other = used_cells[position] >> bits, used_cells[position] & (stride - 1)
-                old = load(table, (np.int64(channel) * n_states + other) * width + lane)
-                gain = gain + _growth(old, splat(cells[np.uint64(channel), np.uint64(other)]))
+                old = load(table, (signed(channel) * n_states + other) * width + lane)
+                gain = gain + _growth(old, splat(cells[unsigned(channel), unsigned(other)]))
             for position in range(n_used):
                 action = used_actions[position]
                 if departures[action] > 0:

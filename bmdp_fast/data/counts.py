@@ -227,7 +227,7 @@ class TransitionCounts(Frozen):
         return self._indptr, self._targets, self._actions, self._counts
 
     def _entries(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """Return the codes (context, action, next context) and count of each distinct transition."""
+        """Return the context, action and next context codes and the count of each entry."""
         sources = np.repeat(np.arange(self.n_contexts, dtype=np.int32), np.diff(self._indptr))
         return sources, self._actions.astype(np.int32), self._targets, self._counts
 
@@ -243,7 +243,7 @@ class TransitionCounts(Frozen):
         return sp.csr_array(parts, shape=(n, len(action_ids) * n)), starts
 
     def split(self, test_size: float = 0.2, *, random_state: Seed = None) -> tuple[Self, Self]:
-        """Return training and test counts; each transition is a test one with chance `test_size`."""
+        """Return training and test counts. Each transition is held out with chance `test_size`."""
         test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(random_state)
         ids = self.context_ids, self.action_ids

@@ -65,7 +65,7 @@ def count_edges(episodes: Episodes, n_jobs: int | None) -> Edges:
     bucket_bits = max(_bucket_bits(episodes.n_transitions), (total_bits - 32) * narrow)
     bucket_bits = min(bucket_bits, total_bits)
     bits = action_bits, context_bits, total_bits - bucket_bits
-    keys = np.empty(episodes.n_transitions, np.uint32 if narrow else np.uint64)
+    keys: Ints = np.empty(episodes.n_transitions, np.uint32 if narrow else np.uint64)
 
     chunks = spans(len(episodes.contexts), CHUNK) or [(0, 0)]
     cursors = np.zeros((len(chunks), 2**bucket_bits), np.int64)

@@ -230,6 +230,11 @@ class Episodes(Frozen):
         return len(self.contexts) - len(self)
 
     @property
+    def shape(self) -> tuple[int]:
+        """The number of episodes, so that scikit-learn's splitters index them as an array."""
+        return (len(self),)
+
+    @property
     def lengths(self) -> Ints:
         """Number of contexts in each episode."""
         return np.diff(self.offsets)
@@ -313,8 +318,8 @@ class Episodes(Frozen):
             if log.actions is not None:
                 actions.append(vocabulary.lookup(action_ids, "ids", log.action_ids)[log.actions])
             if self.rewards is not None or other.rewards is not None:
-                hidden = log.rewards is None
-                rewards.append(np.full(log.n_transitions, np.nan) if hidden else log.rewards)
+                unknown = np.full(log.n_transitions, np.nan)
+                rewards.append(unknown if log.rewards is None else log.rewards)
         return self._from_codes(
             contexts=np.concatenate(contexts),
             offsets=np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]),

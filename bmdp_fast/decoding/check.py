@@ -7,7 +7,7 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.optimize import minimize
 
-from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.data.ids import terminal_codes
 from bmdp_fast.decoding import estimation
@@ -124,7 +124,7 @@ def _likelihoods(model: BlockMDP, train: TransitionCounts, test: TransitionCount
         # With one transition left out, a next context seen once is not seen at all.
         left_out = counts - 1, totals[rows] - 1, kinds[rows] - (counts == 1), fitted
         step = len(counts) // 50_000 + 1
-        sample = [column[::step] for column in left_out]
+        sample: list[Array] = [column[::step] for column in left_out]
         best = minimize(
             lambda point: -np.average(np.log(_discounted(point, *sample)), weights=counts[::step]),
             x0=(0.5, 1.0),
@@ -156,9 +156,11 @@ def _spectrum(counts: TransitionCounts, rank: int, rng: np.random.Generator) -> 
 
 
 def _shuffled(counts: TransitionCounts, rng: np.random.Generator) -> TransitionCounts:
-    """Draw counts with the same margins, in which context, action and next context are unrelated."""
+    """Draw counts with the same margins, but no link among context, action and next context."""
     sources, actions, targets, weights = counts._entries()
-    weights = weights * ~np.isin(sources, terminal_codes(counts.context_ids, counts.terminal_contexts))
+    weights = weights * ~np.isin(
+        sources, terminal_codes(counts.context_ids, counts.terminal_contexts)
+    )
     return TransitionCounts._from_codes(
         sources=np.repeat(sources, weights),
         actions=rng.permutation(np.repeat(actions, weights)),

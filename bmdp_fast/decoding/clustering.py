@@ -39,16 +39,18 @@ def cluster(
     manhattan: bool,
     n_init: int,
 ) -> Ints:
-    """Label the points by the best of `n_init` runs of k-medians (`manhattan`) or k-means."""
+    """Label the points by k-medians (`manhattan`) or k-means.
+
+    The best of `n_init` runs is kept, stopping early once a second run has found the same.
+    """
     everyone = points = np.ascontiguousarray(points, dtype=np.float32)
     weights = np.asarray(weights, dtype=np.float64)
     if len(points) > SAMPLE:
         kept = rng.choice(len(points), SAMPLE, replace=False)
         points, weights = points[kept], weights[kept]
     if manhattan:
-        axes = np.ascontiguousarray(points.T)
-        order, ordered = np.argsort(axes, axis=1), np.sort(axes, axis=1)
-    runs = []
+        order = np.argsort(np.ascontiguousarray(points.T), axis=1)
+    best, least = points[:0], np.inf
     for _ in range(n_init):
         centres = _seed(points, weights, n_clusters, manhattan, rng)
         labels, distances = _nearest(points, centres, manhattan)
@@ -56,7 +58,7 @@ def cluster(
             totals = np.bincount(labels, weights, n_clusters)
             if manhattan:
                 move_to_medians(
-                    order, ordered, weights, labels, np.tile(totals / 2, (2, 1)), centres
+                    points, order, weights, labels, np.tile(totals / 2, (2, 1)), centres
                 )
             else:
                 sums = [np.bincount(labels, weights * axis, n_clusters) for axis in points.T]
@@ -66,5 +68,10 @@ def cluster(
             previous, (labels, distances) = labels, _nearest(points, centres, manhattan)
             if np.count_nonzero(labels != previous) <= len(labels) // 200:
                 break
-        runs.append((weights @ distances, centres))
-    return _nearest(everyone, min(runs, key=lambda run: run[0])[1], manhattan)[0]
+        cost = float(weights @ distances)
+        confirmed = abs(cost - least) <= 1e-6 * cost
+        if cost < least:
+            best, least = centres, cost
+        if confirmed:
+            break
+    return _nearest(everyone, best, manhattan)[0]

@@ -135,7 +135,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         )
         if n_states is None and self.n_states != "auto":
             raise ValueError(f"n_states must be an integer or 'auto', got {self.n_states!r}.")
-        return self._fit(X, n_states, init)
+        return self._fit(X, n_states, init)._warn(n_states)
 
     @single_threaded()
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -149,7 +149,8 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         if not self.has_structure_:
             return self.fit(counts)
         n_states = self.n_states_ - len(self.counts_.terminal_contexts)
-        return self._fit(counts, n_states, pd.Series(self.labels_, index=self.contexts_))
+        init = pd.Series(self.labels_, index=self.contexts_)
+        return self._fit(counts, n_states, init.where(init < n_states, -1))._warn(n_states)
 
     def _fit(self, data: Any, n_states: int | None, init: Any) -> Self:
         check_choice("method", self.method, ("auto", "spectral"))
@@ -185,7 +186,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         self.labels_ = estimation.public_labels(graph, labels, found.size)
         self.has_structure_ = bool(structured)
         self.posteriors_ = _public_posteriors(graph, posteriors, self.labels_, structured)
-        sure = self.posteriors_[np.arange(len(labels)), self.labels_]
+        sure = self.posteriors_[np.arange(len(labels)), self.posteriors_.argmax(axis=1)]
         self.expected_error_ = float(np.mean(1 - sure[self.labels_ >= 0], dtype=np.float64))
         self.converged_, self.n_iter_ = bool(found.converged), found.n_iter
         sizes = sorted(curve)
@@ -197,7 +198,6 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
                 "evidence": evidence - baseline.evidence,
             }
         )
-        self._warn(graph, n_states)
         return self
 
     def _solve(
@@ -239,25 +239,27 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         estimation.fill_empty_states(graph, labels, size, found.posteriors)
         states = labels[graph.free] - first
         if given is None:
-            order = np.argsort(-np.bincount(states, graph.visits[graph.free]), kind="stable")
+            order: Ints = np.argsort(-np.bincount(states, graph.visits[graph.free]), kind="stable")
         else:
             order = warm.kept_numbers(given, states, size - first)
         return graph.labels(np.argsort(order)[states]), found.posteriors[:, first + order]
 
-    def _warn(self, graph: Graph, n_states: int | None) -> None:
+    def _warn(self, n_states: int | None) -> Self:
         if not self.has_structure_ and n_states != 1:
+            rate = self.counts_.n_transitions / np.count_nonzero(self.labels_ >= 0)
             warnings.warn(
-                f"Found no latent structure in {graph.n_transitions / len(graph.free):.3g} "
+                f"Found no latent structure in {rate:.3g} "
                 "transitions a context: one state explains them as well. Either there is none, or "
                 "finding it takes more data, fewer states or a larger effort.",
                 NoStructureWarning,
-                stacklevel=5,
+                stacklevel=4,
             )
         elif not self.converged_ and self.method == "auto":
             warn_not_converged(
                 f"Labels were still changing after {self.n_iter_} sweeps. Raise effort, or ask for "
                 "fewer states."
             )
+        return self
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "model_"):
@@ -308,9 +310,9 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         train, test = _split(X, counts, test_size, rng)
         n_states = self.n_states_ - len(self.counts_.terminal_contexts)
         n_states = min(n_states, len(Graph(train).free))
-        other = clone(self).set_params(n_states=n_states, split_samples=False, random_state=rng)
-        other._warn = lambda *_: None  # Its warnings would repeat ours.
-        return check_model(self.to_frame(), other.fit(train).model_, train, test, counts, rng)
+        other = clone(self).set_params(split_samples=False, random_state=rng)
+        model = other._fit(train, n_states, None).model_
+        return check_model(self.to_frame(), model, train, test, counts, rng)
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row a context: its id, state, the state's probability, and its arrivals."""

@@ -80,7 +80,7 @@ def climb(
             rivals = np.flatnonzero((scores[:, graph.first : size] > own - SAFE_MARGIN).ravel())
             doubtful = np.bincount(rivals // (size - graph.first), minlength=len(labels)) > 1
             contexts = contexts[busy | doubtful[contexts]]
-    flows, n_exact, settled = _exact_sweeps(
+    flows, n_exact, settled = exact_sweeps(
         graph, contexts, labels, flows, scores, max_sweeps - n_quick
     )
     return Labelling(labels, flows, flow.gain(flows), scores, n_quick + n_exact, settled)
@@ -99,7 +99,7 @@ def _quick_sweeps(
         table, moves = score_table(flows), 0
         for stage, pieces in stages:
             best = best_states(graph, pieces, labels, table, scores, n_jobs)
-            moves += np.count_nonzero(best != labels[stage])
+            moves += int(np.count_nonzero(best != labels[stage]))
             labels[stage] = best
         flows = graph.flows(labels, flows.shape[1], n_jobs)
         graph.tick(1)
@@ -109,7 +109,7 @@ def _quick_sweeps(
     return flows, limit, False
 
 
-def _exact_sweeps(
+def exact_sweeps(
     graph: Graph, contexts: Ints, labels: Ints, flows: Floats, scores: Floats, limit: int
 ) -> tuple[Floats, int, bool]:
     n_actions, size, _ = flows.shape
@@ -165,5 +165,5 @@ def regrouped(
     states = states[: len(states) // 2] if attempt % 4 == 2 else states
     labels = split_states(graph, labels, size, states, rng)
     wider = climb(graph, labels, size + len(states), max_sweeps=5, n_jobs=n_jobs)
-    groups = flow.merge_down(wider.flows, first, found.size).astype(np.uint16)
+    groups = flow.merge_down(wider.flows, first, found.size)
     return climb(graph, groups[wider.labels], found.size, n_jobs=n_jobs)

@@ -8,12 +8,12 @@ Everything here is measured in nats above the model with one state.
 """
 
 import numpy as np
-from scipy.special import gammaln
 
-from bmdp_fast._kernels.types import Floats
+from bmdp_fast._kernels import flows as kernels
+from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import padded
 
-STRENGTHS = 2.0 ** np.arange(-2, 13)
+STRENGTHS = [2.0**power for power in range(-2, 15, 2)]
 
 
 def _xlogx(values: Floats) -> Floats:
@@ -48,16 +48,8 @@ def marginal_gain(flows: Floats) -> tuple[float, float]:
 
     Each row of p has a Dirichlet prior centred on the arrival shares.
     """
-    shares, used = arrival_shares(flows), flows > 1e-3
-    cells, rows = flows[used], flows.sum(axis=2).ravel()
-    strengths = STRENGTHS[:, None]
-    columns = np.nonzero(used)[2]
-    values = (
-        gammaln(cells + strengths * shares[columns]).sum(axis=1)
-        - gammaln(strengths * shares) @ np.bincount(columns, minlength=len(shares))
-        - (gammaln(rows + strengths) - gammaln(strengths)).sum(axis=1)
-    )
-    return float(values.max() - cells @ np.log(shares[columns])), float(STRENGTHS[values.argmax()])
+    flows, shares = np.ascontiguousarray(flows), arrival_shares(flows)
+    return max((kernels.marginal_gain(flows, shares, strength), strength) for strength in STRENGTHS)
 
 
 def as_table(leaving: Floats, arriving: Floats, fill: float, dtype: type = np.float32) -> Floats:
@@ -69,41 +61,12 @@ def as_table(leaving: Floats, arriving: Floats, fill: float, dtype: type = np.fl
     return table
 
 
-def _pooling(rows: Floats, state: int) -> Floats:
-    """Return the rise in the sum of x log x on adding row `state` to each row."""
-    used = np.flatnonzero(rows[state] > 0)
-    rows = rows[:, used]
-    apart = _xlogx(rows).sum(axis=1)
-    return _xlogx(rows + rows[state]).sum(axis=1) - apart - apart[state]
-
-
-def merge_losses(flows: Floats, state: int) -> Floats:
-    """Return the log-likelihood lost by merging `state` with each other state."""
-    size = flows.shape[1]
-    rows, columns = flows.transpose(1, 0, 2), flows.transpose(2, 0, 1)
-    change = (
-        _pooling(rows.reshape(size, -1), state)
-        + _pooling(columns.reshape(size, -1), state)
-        - _pooling(rows.sum(axis=2), state)
-        - _pooling(columns.sum(axis=(1, 2))[:, None], state)
-    )
-    # Rows and columns were pooled apart, but the pair's four own cells become one.
-    ours, theirs = flows[:, state, state, None], flows.diagonal(axis1=1, axis2=2)
-    out, back = flows[:, state], flows[:, :, state]
-    plus = _xlogx(
-        np.stack(np.broadcast_arrays(ours + theirs + out + back, ours, theirs, out, back))
-    )
-    minus = _xlogx(np.stack([ours + out, theirs + back, ours + back, theirs + out]))
-    losses = -change - plus.sum(axis=(0, 1)) + minus.sum(axis=(0, 1))
-    losses[state] = np.inf
-    return losses
-
-
-def all_merge_losses(flows: Floats, first: int) -> Floats:
-    """Return `merge_losses` for every pair, infinite where either state is before `first`."""
+def merge_losses(flows: Floats, first: int) -> Floats:
+    """Return the log-likelihood lost by merging each pair of states; infinite before `first`."""
     losses = np.full(flows.shape[1:], np.inf)
+    tables = np.ascontiguousarray(flows), flows.sum(axis=2), flows.sum(axis=(0, 1))
     for state in range(first, len(losses)):
-        losses[state, first:] = merge_losses(flows, state)[first:]
+        kernels.merge_losses(*tables, state, state + 1, losses)
     return losses
 
 
@@ -112,21 +75,17 @@ def naming_costs(sizes: Floats) -> Floats:
     return _xlogx(sizes[:, None] + sizes) - _xlogx(sizes[:, None]) - _xlogx(sizes)
 
 
-def regrouped(flows: Floats, groups: np.ndarray) -> Floats:
-    """Return the flows once state s has joined group ``groups[s]``."""
-    member = np.eye(groups.max() + 1)[groups]
-    return member.T @ flows @ member
-
-
-def merge_down(flows: Floats, first: int, size: int) -> np.ndarray:
+def merge_down(flows: Floats, first: int, size: int) -> Ints:
     """Merge the most alike free states until `size` states remain; return each one's group."""
-    groups = np.arange(flows.shape[1])
-    losses = all_merge_losses(flows, first)
-    while len(losses) > size:
+    groups, flows, losses = np.arange(flows.shape[1]), flows.copy(), merge_losses(flows, first)
+    merged = np.zeros(len(groups), dtype=bool)
+    for _ in range(len(groups) - size):
+        kept, gone = sorted(divmod(int(losses.argmin()), len(groups)))
+        groups[groups == gone], merged[gone] = kept, True
+        flows[:, kept] += flows[:, gone]
+        flows[:, :, kept] += flows[:, :, gone]
+        flows[:, gone] = flows[:, :, gone] = 0
         # Other pairs' losses change little, so only those of the merged state are renewed.
-        kept, gone = sorted(np.unravel_index(losses.argmin(), losses.shape))
-        step = np.insert(np.arange(len(losses) - 1), gone, kept)
-        flows, groups = regrouped(flows, step), step[groups]
-        losses = np.delete(np.delete(losses, gone, axis=0), gone, axis=1)
-        losses[kept, first:] = losses[first:, kept] = merge_losses(flows, int(kept))[first:]
-    return groups
+        kernels.merge_losses(flows, flows.sum(axis=2), flows.sum(axis=(0, 1)), kept, first, losses)
+        losses[merged] = losses[:, merged] = np.inf
+    return (np.cumsum(~merged) - 1)[groups].astype(np.uint16)

@@ -58,9 +58,8 @@ def propagate(
     mass = np.zeros((n_actions + 1, width))
     mass[:-1, :size], mass[-1, :size] = start.sum(axis=2), start.sum(axis=(0, 1))
     recent = np.zeros(mass.shape, np.float32), np.zeros((n_actions, size, width), np.float32)
-    scratch = tuple(
-        np.empty((rows, width), np.float32) for rows in (graph.degrees.max(), n_actions + 1, 3)
-    )
+    messages = np.empty((graph.degrees.max(), width), np.float32)
+    scratch = messages, np.empty(mass.shape, np.float32), np.empty((3, width), np.float32)
     contexts = np.flatnonzero(graph.visits)
     pieces = graph.pieces(contexts, 2**28 // (width * max(width, 32)))
     members = sp.csc_array(
@@ -70,7 +69,8 @@ def propagate(
     history: list[float] = []
     converged = False
     while len(history) < max_sweeps and not converged:
-        prior = fit_prior(graph, (members @ beliefs)[:, :size].astype(np.float64))
+        if len(history) % 4 == 0:  # The prior changes slowly, and is dear on small graphs.
+            prior = fit_prior(graph, (members @ beliefs)[:, :size].astype(np.float64))
         affinities = flow.affinities(flows)
         table, pairs = flow.as_table(affinities, affinities, 1), np.zeros(recent[1].shape)
         diagonal = np.ones((n_actions, width), np.float32)

@@ -12,7 +12,7 @@ Budgets are counted in edges and states, never in seconds, so one seed gives one
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -35,6 +35,7 @@ Result = TypeVar("Result")
 MIN_EVIDENCE = 1.0  # Nats above one state that count as structure.
 MIN_DOUBT = 2e-3  # Below this, propagation would change nothing.
 HIGH_DOUBT = 0.05  # Above this, hard labels are a poor guide.
+SMALL = 10_000
 LARGE = 2**20  # Edges from which threads share one climb, since it is likely to be the only one.
 
 
@@ -95,10 +96,16 @@ class Search:
         """Climb from one start and repair the result; tell whether it explains the data."""
         graph = self.graph
         n_jobs = self.n_threads if index == 0 and graph.n_edges > LARGE else 1
+        retry = labels is None and index == 0
         if labels is None:
             labels = self.start(size, rng, spectral=index == 1)
         found = climb(graph, labels, size, max_sweeps=15, n_jobs=n_jobs)
         best = assess(graph, found)
+        # On a small graph a few more random starts cost less than the spectral one.
+        for _ in range(2 if retry and graph.n_edges < SMALL else 0):
+            if best.evidence <= floor:
+                found = climb(graph, self.start(size, rng), size, max_sweeps=15)
+                best = assess(graph, found)
         failures, patience = 0, self.allowance(size, 2, 4)
         for attempt in range(3 * patience + 2):
             if best.evidence <= floor or failures >= patience:
@@ -172,7 +179,7 @@ class Search:
             if best.evidence <= floor or not has_twins(graph, best):
                 break
             # Two true states that share a label make it large.
-            groups = flow.merge_down(best.flows, graph.first, size - 1).astype(np.uint16)
+            groups = flow.merge_down(best.flows, graph.first, size - 1)
             sizes = np.bincount(groups, state_sizes(graph, best))[graph.first :]
             large = graph.first + np.argsort(-sizes, kind="stable")[[rank % len(sizes)]]
             labels = split_states(graph, groups[best.labels], size - 1, large, rng)
@@ -182,7 +189,7 @@ class Search:
 
     def _in_order(
         self, tasks: Sequence[Callable[[], Result]], n_threads: int, first_alone: bool
-    ) -> Iterator[Result]:
+    ) -> Generator[Result, None, None]:
         """Yield the tasks' results in order. Spare threads work ahead, until the caller stops."""
         alone = len(tasks) if n_threads <= 1 else int(first_alone)
         for task in tasks[:alone]:

@@ -51,7 +51,9 @@ class Selection:
             before = self.best
             size = min(2 * before.size - first, self.max_size)
             top = self._climb(self._widened(before, size, rng), size, 12)
-            self._survey(self._merged(top, min(before.size + 3, size), self._climb), self._climb, rng)
+            self._survey(
+                self._merged(top, min(before.size + 3, size), self._climb), self._climb, rng
+            )
             if self.best.size <= before.size:
                 break
         if self.best.evidence > self.floor:
@@ -59,7 +61,9 @@ class Selection:
         if self.best.evidence <= self.floor or self.best.doubt > HIGH_DOUBT:
             self._soft_survey(rng)
         best = self.best
-        if (not best.converged if best.propagated else best.doubt >= MIN_DOUBT) and search.can_propagate(best.size):
+        if (
+            not best.converged if best.propagated else best.doubt >= MIN_DOUBT
+        ) and search.can_propagate(best.size):
             best = search.refine(best.labels, best.size)
             self.curve[best.size] = best.evidence, flow.gain(best.flows)
         return best
@@ -98,7 +102,7 @@ class Selection:
         return labels
 
     def _merged(self, found: Solution, size: int, fit: Fit) -> Solution:
-        groups = flow.merge_down(found.flows, self.graph.first, size).astype(np.uint16)
+        groups = flow.merge_down(found.flows, self.graph.first, size)
         return self.note(fit(groups[found.labels], size, 3))
 
     def _survey(self, top: Solution, fit: Fit, rng: np.random.Generator) -> None:

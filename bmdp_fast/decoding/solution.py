@@ -70,7 +70,7 @@ def fit_prior(graph: Graph, census: Floats) -> Prior:
 def doubt_of(graph: Graph, posteriors: Floats, labels: Ints) -> float:
     """Return the chance that the context at the end of a random transition is mislabelled."""
     sure = posteriors[graph.free, labels[graph.free]]
-    return float(np.average(1 - sure, weights=graph.visits[graph.free]))
+    return float((1 - sure) @ graph.visits[graph.free] / graph.visits[graph.free].sum())
 
 
 def assess(graph: Graph, found: Labelling, *, with_prior: bool = True) -> Solution:
@@ -106,7 +106,7 @@ def has_twins(graph: Graph, solution: Solution) -> bool:
 
     That is the mark of a local optimum: a state split on noise, while two others share a label.
     """
-    losses = flow.all_merge_losses(solution.flows, graph.first)
+    losses = flow.merge_losses(solution.flows, graph.first)
     cells = solution.flows > 0.5
     parameters = cells.sum(axis=(0, 2)) + cells.sum(axis=(0, 1))
     costs = flow.naming_costs(state_sizes(graph, solution)) + np.minimum.outer(

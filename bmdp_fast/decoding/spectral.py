@@ -91,7 +91,7 @@ def k_medians(
 ) -> Ints:
     """Cluster the l1-normalised rows, each weighted by its norm (lines 8 and 9, equation 61).
 
-    The best of `n_init` runs is kept. Rows of zeros get state 0, as in the paper.
+    The best of up to `n_init` runs is kept. Rows of zeros get state 0, as in the paper.
     """
     points = np.asarray(rows)
     if points.dtype != np.float32 or not np.isfinite(points).all():

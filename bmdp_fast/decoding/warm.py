@@ -26,7 +26,7 @@ def given_states(graph: Graph, init: Any) -> Ints:
     if isinstance(init, Mapping | pd.Series):
         init = pd.Series(init)
         codes = lookup(ids, "init's index", init.index)
-        states = np.full(len(ids), -1, np.int32)
+        states: Ints = np.full(len(ids), -1, np.int32)
         states[codes[codes >= 0]] = check_codes("init", init, 2**15, low=-1)[codes >= 0]
     else:
         states = check_codes("init", init, 2**15, low=-1)

@@ -6,7 +6,6 @@ must be orthonormal, have small residuals, and leave nothing larger behind. A mi
 added; any other failure falls back to the next solver.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -153,9 +152,7 @@ def _arpack(gram: LinearOperator, size: int, tol: float, rng: np.random.Generato
 
 
 def _propack(tall: Any, size: int, tol: float, rng: np.random.Generator) -> Floats:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return svds(aslinearoperator(tall), size, tol=tol**0.5, solver="propack", rng=rng)[2].T
+    return svds(aslinearoperator(tall), size, tol=tol**0.5, solver="propack", rng=rng)[2].T
 
 
 def _project(tall: Any, basis: Floats, rank: int) -> tuple[Floats, Floats, Floats]:

@@ -176,7 +176,7 @@ def _check_emissions(emissions: ArrayLike | None, decoding: Ints, n_states: int)
         return 1 / sizes[decoding]
     weights = check_probabilities("emissions", emissions)
     check_shape("emissions", weights, decoding.shape, meaning="one a context")
-    totals = np.bincount(decoding, weights)
+    totals = np.bincount(decoding, weights).astype(np.float64)
     if (off := np.abs(totals - 1) > SUM_TOLERANCE).any():
         raise ValueError(
             f"emissions must sum to one within each state, but those of state {off.argmax()} sum "

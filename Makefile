@@ -1,0 +1,48 @@
+# Needs only Python 3.11+ and make. Everything is installed into .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+ASV := cd asv_benchmarks && $(BIN)/asv
+BASE ?= HEAD~1
+ONLY ?= .
+
+.PHONY: test demo lint bench bench-compare peers clean
+
+test: .venv/test
+	$(BIN)/pytest
+
+demo: .venv/core
+	$(BIN)/python examples/demo.py
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Benchmarks the checkout and builds the site in asv_benchmarks/.asv/html.
+bench: .venv/dev
+	$(ASV) machine --yes
+	$(ASV) run --python=same --set-commit-hash $$(git rev-parse HEAD) --bench '$(ONLY)' --show-stderr
+	$(ASV) publish
+
+# Fails if HEAD is 1.2 times worse than BASE in any benchmark.
+bench-compare: .venv/dev
+	$(ASV) machine --yes
+	$(ASV) continuous --factor 1.2 --bench '$(ONLY)' $$(git rev-parse $(BASE) HEAD)
+
+# The other packages that the benchmarks compare with. Without them those rows are skipped.
+peers: .venv/dev
+	$(BIN)/pip install -r asv_benchmarks/peers.txt
+
+clean:
+	rm -rf .venv build dist *.egg-info asv_benchmarks/.asv
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/core: pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/test .venv/dev: pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --quiet --editable '.[$(@F)]'
+	touch $@

@@ -1,0 +1,36 @@
+"""Redraw Figures 1 and 3 of the decoding paper. Run it again to resume."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
+    add = parser.add_argument
+    add("-o", "--output", metavar="FOLDER", type=Path, default="reproduction", help="for results")
+    add("--repeats", metavar="N", type=int, default=1000, help="of each of the 58 settings")
+    add("--jobs", metavar="N", type=int, default=1, help="processes; -1 is one a core")
+    add("--seed", type=int, default=0, help="for the whole sweep")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Run the sweep, and write its table and its figure."""
+    from bmdp_fast._support.extras import require
+    from bmdp_fast.data.writers import write_table
+    from bmdp_fast.experiments import reproduce
+
+    require("matplotlib", "plot")  # Before the work, not after it.
+    args.output.mkdir(parents=True, exist_ok=True)
+    table = reproduce.run(
+        args.repeats,
+        journal=args.output / "journal.jsonl",
+        progress=True,
+        random_state=args.seed,
+        n_jobs=args.jobs,
+    )
+    write_table(table, args.output / "errors.csv")
+    reproduce.draw(table, args.output / "figures.png")
+    means = table.pivot_table("error", "panel", "method", sort=False)
+    print(f"Mean share of contexts mislabelled:\n{means.round(4)}")
+    print(f"Wrote errors.csv and figures.png in {args.output}.")

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from scipy.special import xlogy
+from scipy.stats import dirichlet_multinomial, multinomial
+
+import bmdp_fast as bf
+from bmdp_fast._kernels.vectors import padded
+from bmdp_fast.decoding import descent
+from bmdp_fast.decoding import flows as flow
+from bmdp_fast.decoding.graph import Graph
+
+
+def make(size, seed=0, n=24, n_actions=3):
+    """Dense counts with repeats and self-loops, their graph, and random labels."""
+    rng = np.random.default_rng(seed)
+    dense = rng.poisson(0.3, (n_actions, n, n)) * rng.integers(1, 6, (n_actions, n, n))
+    labels = rng.integers(size, size=n).astype(np.uint16)
+    return dense, Graph(bf.TransitionCounts.from_matrices(dense)), labels
+
+
+def flows_of(dense, labels, size):
+    member = np.eye(size)[labels]
+    return member.T @ dense @ member
+
+
+def likelihood(flows):
+    margins = flows.sum(axis=2, keepdims=True) * flows.sum(axis=(0, 1))
+    return xlogy(flows, flows * flows.sum() / np.maximum(margins, 1)).sum()
+
+
+@pytest.mark.parametrize("size", [2, 8, 11, 19])
+def test_flows_and_gain(size):
+    dense, graph, labels = make(size)
+    np.testing.assert_array_equal(graph.flows(labels, size), flows_of(dense, labels, size))
+    assert flow.gain(graph.flows(labels, size)) == pytest.approx(
+        likelihood(flows_of(dense, labels, size))
+    )
+
+
+@pytest.mark.parametrize("size", [2, 8, 11])
+def test_scores_are_forward_plus_backward_log_likelihoods(size):
+    dense, graph, labels = make(size)
+    flows = graph.flows(labels, size)
+    logs = np.log(flow.affinities(flows))
+    wanted = np.einsum("axy,asy->xs", dense, logs[:, :, labels])
+    wanted += np.einsum("axy,axs->ys", dense, logs[:, labels])
+    scores = np.zeros((len(labels), padded(size)), np.float32)
+    best = descent.best_states(graph, [graph.free], labels, descent.score_table(flows), scores, 1)
+    np.testing.assert_allclose(scores[:, :size], wanted, atol=1e-3)
+    np.testing.assert_array_equal(best, wanted.argmax(axis=1))
+
+
+@pytest.mark.parametrize("size", [2, 8, 11, 19])
+def test_exchange_scores_each_move_exactly_and_takes_the_best(size):
+    dense, graph, labels = make(size)
+    found = descent.climb(graph, labels, size, max_sweeps=1)
+    for context in range(len(labels)):
+        values = []
+        for labels[context] in range(size):
+            values.append(likelihood(flows_of(dense, labels, size)))
+        scores = found.scores[context, :size]
+        np.testing.assert_allclose(scores - scores[0], np.subtract(values, values[0]), atol=2e-3)
+        labels[context] = found.labels[context]
+        assert values[labels[context]] > max(values) - 5e-3
+    np.testing.assert_array_equal(found.flows, flows_of(dense, labels, size))
+
+
+def test_merge_losses_equal_the_fall_in_likelihood():
+    dense, graph, labels = make(5)
+    flows = graph.flows(labels, 5)
+    losses = flow.merge_losses(flows, first=1)
+    assert np.isinf(losses[0]).all()
+    assert np.isinf(losses.diagonal()).all()
+    for one, other in ((1, 2), (4, 1), (3, 4)):
+        merged = flows_of(dense, np.where(labels == one, other, labels), 5)
+        assert losses[one, other] == pytest.approx(likelihood(flows) - likelihood(merged))
+
+
+def test_merge_down_reunites_halves_of_a_state():
+    model = bf.generators.dirichlet_mdp(120, 3, 2, random_state=0)
+    graph = Graph(bf.TransitionCounts.from_episodes(model.simulate(500, 20, random_state=0)))
+    halves = (model.decoding + 3 * (np.arange(120) % 2)).astype(np.uint16)
+    assert flow.merge_down(graph.flows(halves, 6), 0, 3).tolist() == [0, 1, 2, 0, 1, 2]
+
+
+def test_marginal_gain_is_the_dirichlet_multinomial_ratio():
+    _, graph, labels = make(3)
+    flows = graph.flows(labels, 3)
+    gain, strength = flow.marginal_gain(flows)
+    rows, shares = flows.reshape(-1, 3).astype(int), flow.arrival_shares(flows)
+    wanted = dirichlet_multinomial.logpmf(rows, strength * shares, rows.sum(axis=1))
+    assert gain == pytest.approx(
+        np.sum(wanted - multinomial.logpmf(rows, rows.sum(axis=1), shares))
+    )

@@ -1,0 +1,66 @@
+import pandas as pd
+import pytest
+
+import bmdp_fast as bf
+from bmdp_fast.cli import main
+
+
+def run(command):
+    return main(command.split())
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("simulate --contexts 90 --states 3 --episodes 300 --truth truth.csv") == 0
+    return tmp_path
+
+
+@pytest.mark.parametrize("options", ["", "--states 3 --method spectral --jobs 2"])
+def test_a_simulated_log_is_decoded(capsys, options):
+    assert run(f"decode episodes.csv {options}") == 0
+    truth, labels = pd.read_csv("truth.csv"), pd.read_csv("labels.csv")
+    assert bf.misclassification_rate(truth.state, labels.state) == 0
+    printed = capsys.readouterr().out
+    assert "States: 3" in printed
+    assert "table backing off to blocks" in printed
+
+
+def test_results_can_be_stored_and_drawn(folder):
+    assert run("decode episodes.csv -o out.tsv --save decoder.bmdp --plot out.png") == 0
+    assert bf.load("decoder.bmdp").labels_.tolist() == pd.read_table("out.tsv").state.tolist()
+    assert (folder / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_tiny_log_gets_a_warning_on_one_line(folder, capsys):
+    (folder / "tiny.csv").write_text("episode,context\n0,a\n0,b\n")
+    assert run("decode tiny.csv") == 0
+    printed = capsys.readouterr()
+    assert printed.err.startswith("bmdp-fast: warning: Found no latent structure")
+    assert printed.err.count("\n") == 1
+    assert "No model check" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("decode missing.csv", "missing.csv"),
+        ("decode episodes.csv --states 500", "only 90 contexts"),
+        ("decode episodes.csv --terminal 999", "999"),
+        ("decode episodes.csv --column context=word", "word"),
+        ("decode episodes.csv -o episodes.csv", "would replace the log"),
+        ("decode episodes.csv -o nowhere/labels.csv", "nowhere"),
+        ("simulate --model symmetric --states 4", "does not apply"),
+        ("simulate --episodes 0", "at least 1"),
+    ],
+)
+def test_bad_input_gets_one_line_and_a_failing_status(capsys, command, message):
+    assert run(command) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_bad_flag_gets_one_line_too(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("decode episodes.csv --states some")
+    assert capsys.readouterr().err.count("\n") == 1
