@@ -115,9 +115,10 @@ def _values(plan: Any, ax: Any) -> None:
             ),
             ("logged\nbehaviour", plan.logged_value, None, GREY),
         ]
-    for name, value, error, colour in points:
-        ax.errorbar([name], [value], error, fmt="o", color=colour, capsize=5, markersize=8)
-        ax.annotate(f"{value:.3g}", (name, value), (9, 0), textcoords="offset points", va="center")
+    for at, (_, value, error, colour) in enumerate(points):
+        ax.errorbar([at], [value], error, fmt="o", color=colour, capsize=5, markersize=8)
+        ax.annotate(f"{value:.3g}", (at, value), (9, 0), textcoords="offset points", va="center")
+    ax.set_xticks(range(len(points)), [point[0] for point in points])
     verdict = "not checked" if len(points) == 1 else "in doubt" if plan.doubts else "no doubt found"
     ax.set(
         xlim=(-0.5, len(points) - 0.5), ylabel="expected return", title=f"The promise: {verdict}"
