@@ -69,7 +69,7 @@ def _checked(name: str, values: Array) -> Floats:
 
 def _aligned(model: Model, table: Any) -> Floats:
     """Return the rows and columns of a labelled table in the order of the model's ids."""
-    values = check_floats("rewards", table.to_numpy(na_value=np.nan), allow_nan=True)
+    values = check_floats("rewards", table.to_numpy(float, na_value=np.nan), allow_nan=True)
     terminal = terminal_codes(model.context_ids, model.terminal_contexts)
     axes = [("index", "context", model.context_ids), ("columns", "action", model.action_ids)]
     for axis, (side, kind, ids) in enumerate(axes[: values.ndim]):
