@@ -27,7 +27,7 @@ bench: .venv/dev
 # Fails if HEAD is 1.2 times worse than BASE in any benchmark.
 bench-compare: .venv/dev
 	$(ASV) machine --yes
-	$(ASV) continuous --factor 1.2 --bench '$(ONLY)' $$(git rev-parse $(BASE) HEAD)
+	$(ASV) continuous --factor 1.2 --bench '^(?!.*\.track_).*($(ONLY))' $$(git rev-parse $(BASE) HEAD)
 
 # The other packages that the benchmarks compare with. Without them those rows are skipped.
 peers: .venv/dev

@@ -4,9 +4,9 @@ Both jobs first deal their items into buckets of neighbouring contexts and then 
 alone. Scattering straight to the final places would miss the cache on every item.
 """
 
-
 from bmdp_fast._kernels.jit import lean_kernel
 from bmdp_fast._kernels.types import Array, Ints, signed, unsigned
+from bmdp_fast._kernels.vectors import prefetch
 
 # For context x, entries indptr[x] .. indptr[x + 1] of (neighbours, actions, counts).
 Edges = tuple[Ints, Ints, Ints, Ints]
@@ -37,6 +37,7 @@ def deal_transitions(
             key = cell << context_bits | contexts[unsigned(row + 1)]
             bucket = unsigned(key >> key_bits)
             if len(keys):
+                prefetch(keys, cursors[bucket] + 16)
                 keys[unsigned(cursors[bucket])] = key & mask
             cursors[bucket] += 1
         episode += 1
@@ -89,6 +90,11 @@ def deal_reversed(
             bucket = unsigned(targets[entry] >> shift)
             slot = unsigned(cursors[bucket])
             cursors[bucket] += 1
+            # There are too many buckets for the processor to foresee their writes by itself.
+            prefetch(rests, slot + unsigned(32))
+            prefetch(dealt_sources, slot + unsigned(16))
+            prefetch(dealt_actions, slot + unsigned(32))
+            prefetch(dealt_counts, slot + unsigned(16))
             rests[slot] = targets[entry] & ((1 << shift) - 1)
             dealt_sources[slot] = source
             dealt_actions[slot] = actions[entry]

@@ -5,6 +5,7 @@ import numpy as np
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
 from bmdp_fast._kernels.streams import scramble, uniform
 from bmdp_fast._kernels.types import Floats, Ints, signed, unsigned
+from bmdp_fast._kernels.vectors import prefetch
 
 # Distribution d owns slots offsets[d] .. offsets[d + 1]. A draw picks a slot, and returns
 # outcomes[slot, 0] with probability thresholds[slot] and outcomes[slot, 1] otherwise.
@@ -117,6 +118,8 @@ def simulate_block(
                 size = offsets[state + unsigned(1)] - offsets[state]
                 position = uniform(streams[member], 3 * step + 3) * size
                 slots[member] = offsets[state] + signed(position)
+                prefetch(thresholds, slots[member])
+                prefetch(outcomes, 2 * slots[member])
                 parts[member] = position - signed(position)
             for member in range(team):
                 slot = unsigned(slots[member])

@@ -10,7 +10,7 @@ import numpy as np
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.jit import lean_inline, lean_kernel
 from bmdp_fast._kernels.types import Floats, Ints, signed, unsigned
-from bmdp_fast._kernels.vectors import WIDTH, Vector, load, log, maximum, splat, store
+from bmdp_fast._kernels.vectors import WIDTH, Vector, load, log, maximum, prefetch, splat, store
 
 # Transitions between states as a table; its diagonal and its row sums [action, state]; and its
 # column sums [state].
@@ -21,6 +21,14 @@ Blocks = tuple[Floats, Floats, Floats, Floats]
 Tally = tuple[Floats, Floats, Floats, Ints, Ints]
 
 
+@lean_inline
+def _label(labels: Ints, neighbours: Ints, entry: int) -> int:
+    """Return a neighbour's label, and send for one that will be needed soon."""
+    ahead = min(unsigned(entry) + unsigned(48), unsigned(len(neighbours) - 1))
+    prefetch(labels, neighbours[ahead])
+    return labels[np.uint32(neighbours[entry])]
+
+
 @lean_kernel
 def count_blocks(forward: Edges, start: int, stop: int, labels: Ints, counts: Ints) -> None:
     """Add the transitions that leave a range of contexts to counts [state, action, next state]."""
@@ -28,7 +36,30 @@ def count_blocks(forward: Edges, start: int, stop: int, labels: Ints, counts: In
     for context in range(start, stop):
         own = counts[labels[context]]
         for entry in range(unsigned(indptr[context]), unsigned(indptr[context + 1])):
-            own[actions[entry], labels[np.uint32(targets[entry])]] += weights[entry]
+            own[actions[entry], _label(labels, targets, entry)] += weights[entry]
+
+
+@lean_kernel
+def recount_blocks(
+    graph: tuple[Edges, Edges], movers: Ints, before: Ints, after: Ints, counts: Ints
+) -> None:
+    """Add to counts [state, action, next state] the change that some contexts' moves make."""
+    for index in range(len(movers)):
+        old, new = before[movers[index]], after[movers[index]]
+        for side in range(2):
+            indptr, neighbours, actions, weights = graph[side]
+            for entry in range(
+                unsigned(indptr[movers[index]]), unsigned(indptr[movers[index] + 1])
+            ):
+                # All sources move first, and then all targets.
+                if side == 0:
+                    other = _label(before, neighbours, entry)
+                    counts[old, actions[entry], other] -= weights[entry]
+                    counts[new, actions[entry], other] += weights[entry]
+                else:
+                    other = _label(after, neighbours, entry)
+                    counts[other, actions[entry], old] -= weights[entry]
+                    counts[other, actions[entry], new] += weights[entry]
 
 
 @lean_kernel
@@ -51,7 +82,7 @@ def score_contexts(
                 indptr, neighbours, actions, weights = graph[side]
                 origin = side * (len(table) // 2) * n_states * width + lane
                 for entry in range(unsigned(indptr[context]), unsigned(indptr[context + 1])):
-                    row = signed(actions[entry]) * n_states + labels[np.uint32(neighbours[entry])]
+                    row = signed(actions[entry]) * n_states + _label(labels, neighbours, entry)
                     # Two sums in turn, so that one addition need not wait for the last.
                     even, odd = (
                         odd,
@@ -135,7 +166,7 @@ def exchange(
                     loops[action] = weight
                 else:
                     channel = unsigned(side * n_actions + action)
-                    other = labels[np.uint32(neighbours[entry])]
+                    other = _label(labels, neighbours, entry)
                     used_cells[unsigned(n_cells)] = signed(channel) << bits | other
                     n_cells += cells[channel, other] == 0
                     cells[channel, other] += weight

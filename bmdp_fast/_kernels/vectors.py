@@ -84,6 +84,22 @@ def _store(_: Any, array: Any, position: Any, vector: Any) -> Any:
     return (types.void(array, position, vector), generate) if fits else None
 
 
+def _prefetch(_: Any, array: Any, position: Any) -> Any:
+    """Ask for an entry to be brought to the cache. A position out of range does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        index = context.cast(builder, args[1], position, types.intp)
+        pointer = builder.bitcast(builder.gep(view.data, [index]), cgutils.voidptr_t)
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [pointer, word(0), word(3), word(1)])  # Read, keep close, data.
+        return context.get_dummy_value()
+
+    return types.void(array, position), generate
+
+
 def _splat(_: Any, number: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         value = context.cast(builder, args[0], number, types.float32)
@@ -160,6 +176,7 @@ def _define(symbol: Any, instruction: str) -> None:
 
 load = intrinsic(_load)
 store = intrinsic(_store)
+prefetch = intrinsic(_prefetch)
 splat = intrinsic(_splat)
 log = _unary(_log)
 exp = _unary(_exp)

@@ -79,7 +79,9 @@ def climb(
             own = scores[np.arange(len(labels)), labels, None]
             rivals = np.flatnonzero((scores[:, graph.first : size] > own - SAFE_MARGIN).ravel())
             doubtful = np.bincount(rivals // (size - graph.first), minlength=len(labels)) > 1
-            contexts = contexts[busy | doubtful[contexts]]
+            # Doubt this widespread on a large graph comes from twin states, which no move mends.
+            widespread = graph.degrees[doubtful].sum() > max(graph.n_edges // 5, 2**19)
+            contexts = contexts[busy if widespread else busy | doubtful[contexts]]
     flows, n_exact, settled = exact_sweeps(
         graph, contexts, labels, flows, scores, max_sweeps - n_quick
     )
@@ -96,12 +98,10 @@ def _quick_sweeps(
     ]
     height = -np.inf
     for sweep in range(1, limit + 1):
-        table, moves = score_table(flows), 0
+        table, before = score_table(flows), labels.copy()
         for stage, pieces in stages:
-            best = best_states(graph, pieces, labels, table, scores, n_jobs)
-            moves += int(np.count_nonzero(best != labels[stage]))
-            labels[stage] = best
-        flows = graph.flows(labels, flows.shape[1], n_jobs)
+            labels[stage] = best_states(graph, pieces, labels, table, scores, n_jobs)
+        flows, moves = graph.updated_flows(flows, before, labels, n_jobs), np.sum(before != labels)
         graph.tick(1)
         previous, height = height, flow.gain(flows)
         if height - previous < SETTLED * height or moves <= SETTLED * len(graph.free):

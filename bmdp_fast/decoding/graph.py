@@ -1,9 +1,11 @@
 """The counts as the decoder's kernels see them."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -114,17 +116,33 @@ class Graph:
 
     def flows(self, labels: Ints, size: int, n_jobs: int | None = 1) -> Floats:
         """Count the transitions [action, state, next state] among `size` states."""
-        indptr = self.edges[0][0]
-        step = max(2**19, 16 * self.n_actions * size**2)
+        indptr, step = self.edges[0][0], self._step(size)
         cuts = [0, *np.searchsorted(indptr, range(step, self.n_edges, step)), self.n_contexts]
+        calls = [(self.edges[0], *span, labels) for span in itertools.pairwise(cuts)]
+        return self._tally(sweeps.count_blocks, calls, size, n_jobs)
 
-        def count(piece: int) -> Ints:
-            flows = np.zeros((size, self.n_actions, size), np.int64)
-            sweeps.count_blocks(self.edges[0], cuts[piece], cuts[piece + 1], labels, flows)
-            return flows
+    def updated_flows(self, flows: Floats, before: Ints, after: Ints, n_jobs: int | None) -> Floats:
+        """Return the flows of the labels `after`, given those of the labels `before`."""
+        movers, size = np.flatnonzero(before != after), flows.shape[1]
+        if 3 * len(movers) > len(self.free):
+            return self.flows(after, size, n_jobs)
+        calls = [(self.edges, own, before, after) for own in self.pieces(movers, self._step(size))]
+        return flows + self._tally(sweeps.recount_blocks, calls, size, n_jobs)
 
-        flows = np.sum(thread_map(count, range(len(cuts) - 1), n_jobs), axis=0)
-        return np.ascontiguousarray(flows.transpose(1, 0, 2), dtype=np.float64)
+    def _step(self, size: int) -> int:
+        """Return how many edges make it worth a thread's having its own table of counts."""
+        return max(2**19, 16 * self.n_actions * size**2)
+
+    def _tally(
+        self, kernel: Callable[..., None], calls: list[Any], size: int, n_jobs: int | None
+    ) -> Floats:
+        def count(arguments: Any) -> Ints:
+            counts = np.zeros((size, self.n_actions, size), np.int64)
+            kernel(*arguments, counts)
+            return counts
+
+        counts = np.sum(thread_map(count, calls, n_jobs), axis=0)
+        return np.ascontiguousarray(counts.transpose(1, 0, 2), dtype=np.float64)
 
     @cached_property
     def slots(self) -> Ints:

@@ -51,7 +51,7 @@ class Search:
 
     def allowance(self, size: int, least: int, most: int) -> int:
         """Return `most` on a small problem, falling to `least` on a large one, times the effort."""
-        work = self.graph.n_edges * padded(size) / WIDTH
+        work = (self.graph.n_edges + 4 * len(self.graph.free)) * padded(size) / WIDTH
         return max(math.ceil(self.effort * min(max(most * 4e5 / work, least), most)), 1)
 
     def can_propagate(self, size: int) -> bool:

@@ -92,3 +92,11 @@ def test_marginal_gain_is_the_dirichlet_multinomial_ratio():
     assert gain == pytest.approx(
         np.sum(wanted - multinomial.logpmf(rows, rows.sum(axis=1), shares))
     )
+
+
+def test_flows_follow_a_few_moves():
+    dense, graph, before = make(5)
+    after = before.copy()
+    after[:7] = (after[:7] + 2) % 5
+    updated = graph.updated_flows(graph.flows(before, 5), before, after, 2)
+    np.testing.assert_array_equal(updated, flows_of(dense, after, 5))
