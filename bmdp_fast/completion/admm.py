@@ -186,9 +186,8 @@ def denoise(
     if low_rank_penalty is None:
         signs = state.rng.choice([-1.0, 1.0], len(data.values))
         noise_norm = krylov_norm(data.matrix(data.weights * signs), state.rng, 15)
-    noise = MAD_TO_DEVIATION * max(
-        data.typical, np.quantile(np.abs(data.values[data.thinned]), 0.9)
-    )
+    large = float(np.quantile(np.abs(data.values[data.thinned]), 0.9))
+    noise = MAD_TO_DEVIATION * max(data.typical, large)
     density = step = data.fill * float(data.weights.mean())
     warm = len(state.spectrum) > 0
     for n_iter in range(1, max_iter + 1):

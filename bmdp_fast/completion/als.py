@@ -72,6 +72,8 @@ class Sweeper:
         self.residuals = np.zeros(len(self.targets), dtype=np.float32)
         squares, freedom = cells.repeat_squares(robust=start.robust)
         self.repeat_variance = squares / freedom / start.scale**2 if freedom else None
+        # A reward is at least as noisy as the repeats show, if they are too many to be a fluke.
+        self.least_noise = max(LEAST_NOISE, (self.repeat_variance or 0) * (freedom >= 20))
         self.trusted: Ints = np.empty(0, dtype=np.int64)
         self._weigh()
         self.priors = [self._estimate_prior(0), self._estimate_prior(1)]
@@ -156,8 +158,8 @@ class Sweeper:
         moments = aligned_zeros(self.shape[1], moment_width(size))
         pack_moments(*columns, scratch(size), moments)
         priors = [prior.natural() for prior in self.priors]
-        data = (self.starts, self.cells.columns, self.targets, self.weights, self.sharpness)
-        model = (moments, priors[0], self.noise, self.reach, relax, *rows, self.residuals)
+        data: Any = (self.starts, self.cells.columns, self.targets, self.weights, self.sharpness)
+        model: Any = (moments, priors[0], self.noise, self.reach, relax, *rows, self.residuals)
 
         def sweep_chunk(chunk: tuple[int, int]) -> tuple[Any, ...]:
             sums = aligned_zeros(*moments.shape), scratch(size)
@@ -165,7 +167,8 @@ class Sweeper:
             return *sweep_rows(*chunk, *data, *model, *sums, *work), *sums
 
         parts = thread_map(sweep_chunk, self.chunks, self.n_jobs)
-        squares, kept, change, column_sums, covariance_sum = map(sum, zip(*parts, strict=True))
+        totals: Any = map(sum, zip(*parts, strict=True))
+        squares, kept, change, column_sums, covariance_sum = totals
         solve_columns(column_sums, priors[1], self.noise, relax, *columns, scratch(size))
         self._fit_features()
         self.n_iter += 1
@@ -188,9 +191,8 @@ class Sweeper:
         if self.start.robust:
             # Fitting shrinks the residuals, so that fewer of them reach the cap.
             squares /= 1 - (1 - CAPPED_VARIANCE) * (1 - fitted_share) ** 1.5
-        self.noise = max(squares + fitted_share * self.noise, LEAST_NOISE)
+        self.noise = max(squares + fitted_share * self.noise, self.least_noise)
         if self.repeat_variance is not None:
-            self.noise = max(self.noise, self.repeat_variance)
             share = 1 - self.repeat_variance / self.noise
             self.misfit_share = float(np.sqrt(self.misfit_share * max(share, LEAST_MISFIT)))
             self._weigh()
@@ -254,7 +256,7 @@ class Sweeper:
         ):
             # A prior learned from a few rows says little about the offset of another.
             means[~seen], covariances[~seen] = prior.mean, prior.covariance
-            covariances[~seen, -1, -1] += 1 / np.count_nonzero(seen)
+            covariances[~seen, -1, -1] += 1 / float(np.count_nonzero(seen)) ** 2
         return self.start._replace(
             rows=self.sides[0],
             columns=self.sides[1],

@@ -40,7 +40,7 @@ class RewardAudit(NamedTuple):
         How many of them hold 90% of its energy.
     explained : float
         The share of the variance of held-out rewards that completion explains, weighted to stand
-        for the unobserved cells and with outliers capped.
+        for the unobserved cells and with outliers left out.
     sparsity : float
         The share of observed cells that are outliers.
     fill : float
@@ -99,7 +99,7 @@ def table_spectrum(model: RewardModel) -> Floats:
         right.append(model.features.right[:-1])
     tall, wide = np.column_stack(left), np.column_stack(right)
     wide[:, model.rank + 1] -= tall.mean(axis=0) @ wide.mean(axis=0)
-    core = np.linalg.qr(tall, mode="r") @ np.linalg.qr(wide, mode="r").T
+    core = np.linalg.qr(tall).R @ np.linalg.qr(wide).R.T
     return np.linalg.svd(core, compute_uv=False) * model.scale
 
 
@@ -202,13 +202,13 @@ def audit_rewards(
 
 
 def _explained(rewards: Floats, predicted: Floats, weights: Floats) -> float:
-    """Return the weighted R^2, with squares capped so that outliers do not decide it."""
+    """Return the weighted R^2, with squares capped and outliers left out."""
     plain = (rewards - np.median(rewards)) ** 2
     cap = 9 * np.quantile(plain, 0.75) or np.inf
+    errors = (rewards - predicted) ** 2
+    weights = weights * (np.minimum(plain, errors) < cap)
     total = weights @ np.minimum(plain, cap)
-    return (
-        float(1 - weights @ np.minimum((rewards - predicted) ** 2, cap) / total) if total else 1.0
-    )
+    return float(1 - weights @ np.minimum(errors, cap) / total) if total else 1.0
 
 
 def _concerns(audit: RewardAudit, n_cells: int, least_coverage: float) -> tuple[str, ...]:

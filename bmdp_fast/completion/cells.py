@@ -20,13 +20,14 @@ class Cells(NamedTuple):
 
     def take(self, chosen: Array | slice) -> "Cells":
         """Return some of the cells."""
-        return Cells(*(np.ascontiguousarray(field[chosen]) for field in self))
+        return self._make(np.ascontiguousarray(field[chosen]) for field in self)
 
     def repeat_squares(self, *, robust: bool) -> tuple[float, int]:
         """Return the squares within cells and their degrees of freedom, less any wild cells."""
         repeated = self.counts > 1
         squares, freedom = self.squares[repeated], self.counts[repeated] - 1
-        if robust and len(squares) >= 20 and (usual := np.quantile(squares / freedom, 0.8)) > 0:
+        usual = np.quantile(squares / freedom, 0.8, method="lower") if len(squares) > 1 else 0
+        if robust and len(squares) >= 5 and usual > 0:
             tame = squares <= 25 * usual * freedom
             squares, freedom = squares[tame], freedom[tame]
         return float(squares.sum()), int(freedom.sum())
@@ -54,13 +55,28 @@ def cell_keys(rows: Ints, columns: Ints) -> Ints:
     return keys
 
 
+def _sorted_keys(rows: Ints, columns: Ints) -> tuple[Ints, Ints]:
+    """Return the sorted keys of the cells, and the order that sorts them."""
+    keys = rows * np.int64(columns.max() + 1)
+    keys += columns
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits > 63:
+        order = np.argsort(keys)
+        return keys[order], order
+    # Sorting keys that carry their position is several times faster than argsort.
+    keys <<= bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    order = keys & (2**bits - 1)
+    keys >>= bits
+    return keys, order
+
+
 def group_rewards(
     rows: Ints, columns: Ints, rewards: Floats, *, robust: bool, rng: np.random.Generator
 ) -> Grouping:
     """Group rewards by cell. The result does not depend on the order they come in."""
-    keys = cell_keys(rows, columns)
-    order = np.arange(len(keys)) if (keys[1:] >= keys[:-1]).all() else np.argsort(keys)
-    keys = keys[order]
+    keys, order = _sorted_keys(rows, columns)
     is_first = np.concatenate([[True], keys[1:] != keys[:-1]])
     if is_first.all():
         ones, zeros = np.ones(len(keys), dtype=np.int32), np.zeros(len(keys))

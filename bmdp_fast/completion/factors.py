@@ -33,7 +33,8 @@ class Side(NamedTuple):
 
 def count_precisions(counts: Ints, misfit_share: float) -> Floats:
     """Return the precision of a mean of rewards over that of one. Misfit does not average out."""
-    return (1 / (misfit_share + (1 - misfit_share) / counts)).astype(np.float32)
+    share = np.float32(misfit_share)
+    return 1 / (share + (1 - share) / counts.astype(np.float32))
 
 
 def huber_shares(excess: Floats) -> Floats:
@@ -95,7 +96,8 @@ class RewardModel(NamedTuple):
         """Return the residuals of cells, in deviations of the noise in their means."""
         residuals = cells.means - self.predict(cells.rows, cells.columns)
         residuals *= np.sqrt(count_precisions(cells.counts, self.misfit_share))
-        return residuals / np.sqrt(self.noise_variance)
+        residuals /= np.sqrt(self.noise_variance)
+        return residuals
 
     def leave_out(self, cells: Cells, weights: Floats) -> tuple[Floats, Floats]:
         """Return the mean and variance that each fitted cell would have, had it been left out.

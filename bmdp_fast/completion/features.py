@@ -85,13 +85,14 @@ class FeatureRegression:
         self.designs, self.rows, self.columns, self.starts = designs, rows, columns, starts
         self.squared = (designs[0] ** 2, designs[1] ** 2)
         shape = (designs[0].shape[1], designs[1].shape[1])
-        self.coefficients, self.variances = np.zeros(shape), np.zeros(shape)
+        self.coefficients: Floats = np.zeros(shape)
+        self.variances = np.zeros(shape)
         self.blocks = 2 * (np.arange(shape[0]) > 0)[:, None] + (np.arange(shape[1]) > 0)
         # Indicators times the constant would repeat the offsets.
         self.active = np.array(
             [True, not sp.issparse(designs[1]), not sp.issparse(designs[0]), True]
         )
-        self.penalties = np.ones(4)
+        self.penalties: Floats = np.ones(4)
         self.values: Floats = np.zeros(len(rows))
         self.freedom = 0.0
 

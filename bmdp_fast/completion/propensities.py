@@ -129,8 +129,8 @@ def cloned_shares(
     policy = np.full((len(features), n_actions), smoothing / len(rows))
     policy[:, taken] = 1
     if len(taken) > 1:
-        ranges = np.ptp(features, axis=0)
-        scaled = (features - features.mean(axis=0)) / np.where(ranges > 0, ranges, 1)
+        spreads = features.std(axis=0)
+        scaled = (features - features.mean(axis=0)) / np.where(spreads > 0, spreads, 1)
         with single_threaded():
             clone = LogisticRegression(max_iter=1000)
             clone.fit(scaled[cells // n_actions], cells % n_actions, sample_weight=counts)

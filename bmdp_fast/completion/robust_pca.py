@@ -206,7 +206,7 @@ def _observe(values: Any, weights: Any) -> Observed:
     """List the cells that have a value and a positive weight."""
     if not sp.issparse(values):
         if np.ma.isMaskedArray(values):
-            values = values.astype(np.float64).filled(np.nan)
+            values = np.ma.filled(values.astype(np.float64), np.nan)
         values = check_floats("values", values, allow_nan=True)
     if values.ndim != 2 or 0 in values.shape:
         raise ValueError(f"values must be a matrix with some cells, got shape {values.shape}.")
@@ -225,7 +225,7 @@ def _observe(values: Any, weights: Any) -> Observed:
     else:
         rows, columns = np.nonzero(~np.isnan(values))
         entries = values[rows, columns]
-    cell_weights = np.ones(len(entries))
+    cell_weights: Floats = np.ones(len(entries))
     if weights is not None and len(entries):
         weights = sp.csr_array(weights) if sp.issparse(weights) else np.asarray(weights)
         check_shape("weights", weights, values.shape, meaning="that of values")

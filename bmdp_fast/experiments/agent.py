@@ -24,7 +24,7 @@ REVEAL = 0.1
 NOISE = 0.5
 DISCOUNT = 0.95
 TARGET = 0.9
-FORCED = 0.8  # Under low overlap, the share of steps that take one fixed action.
+FORCED = 0.75  # Under low overlap, the share of steps that take one fixed action.
 
 
 class Size(NamedTuple):
@@ -32,7 +32,7 @@ class Size(NamedTuple):
 
     n_contexts: int = 200
     n_actions: int = 20
-    max_steps: int = 200_000
+    max_steps: int = 300_000
     drift_at: int = 20_000
 
 
@@ -97,12 +97,20 @@ def _greedy(model: BlockMDP, rewards: Floats) -> Ints:
 
 
 def steps_to_target(
-    task: str, agent: str, seed: int, size: Size, *, optimism: float, **options: Any
+    task: str,
+    agent: str,
+    seed: int,
+    size: Size,
+    *,
+    optimism: float,
+    warm_up: int = 0,
+    **options: Any,
 ) -> float:
     """Return the steps until the agent's greedy plan has 90% of the optimal gain.
 
-    `agent` is "tabular" or "pamc". Under drift the count starts at the change. An agent that never
-    gets there is given ``size.max_steps``.
+    `agent` is "tabular" or "pamc". It acts at random for `warm_up` steps, and then adds `optimism`
+    times its uncertainty to each reward. Under drift the count starts at the change. An agent that
+    never gets there is given ``size.max_steps``.
     """
     shape = size.n_contexts, size.n_actions
     world, chance, own = np.random.default_rng([seed, TASKS.index(task)]).spawn(3)
@@ -111,16 +119,16 @@ def steps_to_target(
     learner = Averages(shape, **options) if tabular else Completions(shape, own, **options)
     moves = np.full(model.transitions.shape, 1 / N_STATES)
     behaviour = np.full(shape, 1 / size.n_actions)
-    for budget in [size.drift_at] * (task == "drift") + [size.max_steps]:
+    for judged in (False, True) if task == "drift" else (True,):
+        budget = size.max_steps if judged else size.drift_at
         rewards = draw_rewards(task, shape, world)
         goal = TARGET * _gain(model, _greedy(model, rewards), rewards)
         steps, last_gain = 0, 0.0
         while steps < budget:
             length = min(max(250, min(steps // 10, 1000)), budget - steps)
-            if task == "low overlap":
-                behaviour *= 1 - FORCED
-                behaviour[:, 0] += FORCED
-            log = model.simulate(1, length + 1, policy=behaviour, random_state=chance)
+            forced = FORCED * (task == "low overlap")
+            policy = (1 - forced) * behaviour + forced * (np.arange(size.n_actions) == 0)
+            log = model.simulate(1, length + 1, policy=policy, random_state=chance)
             contexts, actions, arrivals = log.transitions()
             paid = rewards[contexts, actions] + NOISE * chance.standard_normal(length)
             paid[chance.random(length) >= REVEAL] = np.nan
@@ -128,12 +136,14 @@ def steps_to_target(
             np.add.at(moves, (actions, model.decoding[contexts], model.decoding[arrivals]), 1)
             believed = BlockMDP(moves / moves.sum(axis=2, keepdims=True), model.decoding)
             steps += length
-            if budget == size.max_steps:
+            if judged:
                 gain = _gain(model, _greedy(believed, estimates), rewards)
                 if gain >= goal:
                     return steps - length * (gain - goal) / (gain - last_gain)
                 last_gain = gain
             # A little jitter breaks the ties among untried actions.
             hopes = estimates + optimism * doubts + 1e-6 * chance.random(shape)
-            behaviour = np.eye(size.n_actions)[_greedy(believed, hopes)]
+            warm_up -= length
+            if warm_up <= 0:
+                behaviour = np.eye(size.n_actions)[_greedy(believed, hopes)]
     return float(size.max_steps)

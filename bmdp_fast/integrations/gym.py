@@ -300,7 +300,8 @@ def collect_episodes(
     for episode in range(n_episodes):
         observation, _ = env.reset(seed=None if episode else draw_seed(rng))
         # Some environments reuse one buffer for all their observations.
-        seen, taken, paid = [copy.deepcopy(observation)], [], []
+        seen, paid = [copy.deepcopy(observation)], []
+        taken: list[Any] = []
         terminated = truncated = False
         while not (terminated or truncated or len(taken) == max_steps):
             taken.append(sampler.sample() if policy is None else policy(observation))

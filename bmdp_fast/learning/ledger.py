@@ -18,7 +18,7 @@ class Ledger:
 
     visits: Floats  # In multiples of `unit`.
     unit: float
-    tallies: Floats  # [all or since the last refit, count or mean or squares, cell]
+    tallies: Floats  # [all or recent, count or mean or squares, cell]
     levels: Floats  # Up to three distinct rewards: enough to tell whether there are only two.
     scores: Floats  # A ring of the latest standardised errors.
     n_scores: int = 0
@@ -49,7 +49,7 @@ class Ledger:
         self.n_scores += len(scores)
 
     def forget(self, stale: Bools) -> None:
-        """Keep only the rewards since the last refit, in the `stale` cells."""
+        """Keep only the recent rewards, in the `stale` cells."""
         self.tallies[0][:, stale] = self.tallies[1][:, stale]
         counts, means, _ = self.tallies[0]
         self.n_rewards, self.reward_sum = int(counts.sum()), float(counts @ means)

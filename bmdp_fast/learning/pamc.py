@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -45,6 +45,7 @@ MAX_CELLS = 10_000_000
 MAX_HISTORY = 10_000
 COVERAGE = 0.9
 CLIP = 0.1
+ENOUGH_RECENT = 200  # Rewards stay recent until there are enough to show a drift.
 HISTORY = {
     "step": int,
     "rewards": int,
@@ -90,7 +91,7 @@ class PAMC:
     robust : bool or "auto"
         Whether the completion has a sparse term, as in `RewardCompleter`.
     detect_drift : bool
-        Forget older rewards when those since the last refit contradict them.
+        Forget older rewards when recent ones contradict them.
     random_state : int, Generator, RandomState or None
 
     Examples
@@ -231,7 +232,8 @@ class PAMC:
         if self.detect_drift and (stale := drifted_cells(*ledger.tallies)).any():
             ledger.forget(stale)
             drifted = float(stale.mean())
-        ledger.tallies[1] = 0
+        if drifted or ledger.tallies[1, 0].sum() >= ENOUGH_RECENT:
+            ledger.tallies[1] = 0
         positions, cells = ledger.observed(self.n_actions)
         shares = ledger.shares()
         if propensity is None:
@@ -253,7 +255,7 @@ class PAMC:
         if self.gate == "threshold":
             automatic = residual_threshold(cells, found.fitted[positions])
             self._threshold = automatic if self.threshold == "auto" else self.threshold
-        row = [
+        row: list[Any] = [
             self.n_steps,
             ledger.n_rewards,
             found.model.rank,
@@ -305,7 +307,8 @@ class PAMC:
         `std` is the posterior deviation of the cell's mean, and is infinite before the first refit.
         """
         cells = self._cells(contexts, actions)
-        return GatedRewards(*(part.reshape(cells.shape)[()] for part in self._gated(cells.ravel())))
+        gated = self._gated(cells.ravel())
+        return gated._make(part.reshape(cells.shape)[()] for part in gated)
 
     def predict(self, contexts: ArrayLike, actions: ArrayLike) -> Floats:
         """Return the gated estimates: always finite, and with no bonus."""

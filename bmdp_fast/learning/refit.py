@@ -40,8 +40,8 @@ def complete_table(
     n_rewards, start = int(cells.counts.sum()), None
     if last is not None:
         rescaled = reward_scale(cells.means)[1] / last.model.scale
-        # A cold start each time the data double sheds any early mistake, at little total cost.
-        similar = last.n_rewards_when_cold <= n_rewards < 2 * last.n_rewards_when_cold
+        # A cold start each time the data grow by a quarter sheds any early mistake.
+        similar = last.n_rewards_when_cold <= n_rewards < 1.25 * last.n_rewards_when_cold
         if similar and 0.5 < rescaled < 2 and last.model.robust == settings.robust:
             start, n_rewards = last.model, last.n_rewards_when_cold
     unweighted = fit_model(cells, settings, rng, start)

@@ -44,9 +44,9 @@ def relabel_rewards(
 
     Examples
     --------
-    >>> log = Episodes.from_arrays([[0, 1, 0, 1, 0]], [[0, 0, 0, 0]], [[1, 5, np.nan, np.nan]])
-    >>> relabel_rewards(log, keep_revealed=True, random_state=0).rewards.round()
-    array([1., 5., 2., 4.])
+    >>> log = Episodes.from_arrays([[0, 1] * 4 + [0]], [[0] * 8], [[1, 5] * 3 + [np.nan] * 2])
+    >>> relabel_rewards(log, random_state=0).rewards.round(3)
+    array([1., 5., 1., 5., 1., 5., 1., 5.])
     """
     if completer is not None and not isinstance(completer, RewardCompleter):
         raise TypeError(f"completer must be a RewardCompleter, got {type(completer).__name__}.")

@@ -1,0 +1,101 @@
+"""PAMC's cost in a loop, and what its gate gains."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+import bmdp_fast as bf
+from bmdp_fast.experiments import agent, pendulum
+
+from .completion import peer_module, relative_error
+from .sizing import sizes
+
+
+def stream(task: str, shape: tuple[int, int], n_steps: int) -> tuple[np.ndarray, Any]:
+    """Return a table, and uniform steps that reveal one reward in ten, with noise of 0.5."""
+    rng = np.random.default_rng(0)
+    true = agent.draw_rewards(task, shape, rng)
+    contexts, actions = rng.integers(shape, size=(n_steps, 2)).T
+    rewards = true[contexts, actions] + 0.5 * rng.standard_normal(n_steps)
+    return true, (contexts, actions, np.where(rng.random(n_steps) < 0.1, rewards, np.nan))
+
+
+class Loop:
+    """Twenty actions, and fifteen steps a cell."""
+
+    params = (sizes(200, 10_000),)
+    param_names = ("n_contexts",)
+
+    def setup(self, n_contexts: int) -> None:
+        _, self.steps = stream("rank 3", (n_contexts, 20), 300 * n_contexts)
+        self.pamc = bf.PAMC(n_contexts, 20, refit_every=None, random_state=0)
+        self.pamc.observe(*self.steps)
+        self.pamc.refit()
+
+    def time_observe_1000_single_steps(self, n_contexts: int) -> None:
+        for step in zip(*(part[:1000] for part in self.steps), strict=True):
+            self.pamc.observe(*step)
+
+    def time_shape_a_batch_of_256(self, n_contexts: int) -> None:
+        self.pamc.shaped_rewards(self.steps[0][:256], self.steps[1][:256])
+
+    def time_refit(self, n_contexts: int) -> None:
+        self.pamc.refit()
+
+    def peakmem_refit(self, n_contexts: int) -> None:
+        self.pamc.refit()
+
+
+class Gate:
+    """200 contexts, 20 actions and 60,000 steps."""
+
+    params = (sizes("rank 3", "spikes", "full rank"),)
+    param_names = ("task",)
+
+    def track_error_over_averages(self, task: str) -> float:
+        true, steps = stream(task, (200, 20), 60_000)
+        errors = []
+        for refit_every in (2000, None):
+            pamc = bf.PAMC(200, 20, refit_every=refit_every, random_state=0)
+            pamc.observe(*steps)
+            errors.append(relative_error(pamc.predict(*np.indices(true.shape)), true))
+        return errors[0] / errors[1]
+
+
+class Agent:
+    """A few seeds of the agent study's rank-3 task."""
+
+    params = (sizes(1, 5),)
+    param_names = ("n_seeds",)
+
+    def track_speed_up(self, n_seeds: int) -> float:
+        ratios = [
+            agent.steps_to_target("rank 3", "tabular", seed, agent.Size(), optimism=4, prior=0.1)
+            / agent.steps_to_target("rank 3", "pamc", seed, agent.Size(), optimism=8)
+            for seed in range(n_seeds)
+        ]
+        return float(np.exp(np.log(ratios).mean()))
+
+
+class ReplayOverhead:
+    """DQN on Pendulum. The agents take turns, so that both meet the same load on the machine."""
+
+    params = (sizes(400, 20_000),)
+    param_names = ("n_steps",)
+    timeout = 600
+
+    def setup(self, n_steps: int) -> None:
+        peer_module("stable_baselines3")
+        peer_module("torch").set_num_threads(1)
+        pendulum.make_agent("PAMC", 0).learn(min(n_steps, 2500))
+
+    def track_time_over_plain_buffer(self, n_steps: int) -> float:
+        agents = [pendulum.make_agent(method, 0) for method in ("PAMC", "zero-filling")]
+        seconds = np.zeros(2)
+        for _ in range(n_steps // 200):
+            for position, each in enumerate(agents):
+                start = time.perf_counter()
+                each.learn(200, reset_num_timesteps=False)
+                seconds[position] += time.perf_counter() - start
+        return float(seconds[0] / seconds[1])

@@ -1,0 +1,48 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from bmdp_fast import RewardCompleter
+
+OPTIONS = {"weight_power": 0, "calibration_size": 0, "random_state": 0}
+rng = np.random.default_rng(0)
+PHI, PSI = rng.normal(size=(100, 3)), rng.normal(size=(30, 2))
+TRUE = PHI @ rng.normal(size=(3, 2)) @ PSI.T + PHI[:, :1]
+X = np.argwhere(rng.random((70, 30)) < 0.4)
+Y = TRUE[*X.T] + 0.1 * rng.normal(size=len(X))
+COLD = np.argwhere(np.ones((30, 30))) + np.array([70, 0])
+
+
+def cold_error(predicted):
+    return np.linalg.norm(predicted - TRUE[*COLD.T]) / np.linalg.norm(TRUE[*COLD.T])
+
+
+@pytest.mark.parametrize("action_features", [None, PSI])
+def test_features_predict_for_a_context_with_no_reward(action_features):
+    fit = RewardCompleter(context_features=PHI, action_features=action_features, random_state=0)
+    assert cold_error(fit.fit(X, Y).predict(COLD)) < 0.03
+    assert np.median(np.diff(fit.predict_interval(COLD))) < 0.5
+    assert cold_error(RewardCompleter(**OPTIONS).fit(X, Y).predict(COLD)) > 0.9
+
+
+def test_action_features_alone():
+    fit = RewardCompleter(action_features=PHI, **OPTIONS).fit(X[:, ::-1], Y)
+    assert cold_error(fit.predict(COLD[:, ::-1])) < 0.03
+
+
+def test_a_frame_is_aligned_by_id_and_units_do_not_matter():
+    names = np.array([f"c{code:03}" for code in range(100)], dtype=object)
+    frame = pd.DataFrame(PHI * [1e6, 1, 1e-6] + [0, 50, 0], index=names).iloc[::-1]
+    fit = RewardCompleter(context_features=frame, **OPTIONS)
+    fit.fit(pd.DataFrame({"context": names[X[:, 0]], "action": X[:, 1]}), Y)
+    found = fit.predict(pd.DataFrame({"context": names[COLD[:, 0]], "action": COLD[:, 1]}))
+    plain = RewardCompleter(context_features=PHI, **OPTIONS).fit(X, Y).predict(COLD)
+    np.testing.assert_allclose(found, plain, atol=1e-3)
+
+
+@pytest.mark.parametrize("features", [rng.normal(size=(120, 6)), np.ones((120, 2))])
+def test_useless_features_do_no_harm(problem, features):
+    data = problem()
+    plain = data.error(RewardCompleter(**OPTIONS).fit(data.X, data.y))
+    fit = RewardCompleter(context_features=features, **OPTIONS).fit(data.X, data.y)
+    assert data.error(fit) < 1.03 * plain

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+sb3 = pytest.importorskip("stable_baselines3")
+
+import gymnasium  # noqa: E402
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize  # noqa: E402
+
+import bmdp_fast as bf  # noqa: E402
+from bmdp_fast.integrations.gym import BlockMDPEnv, WithholdRewards  # noqa: E402
+from bmdp_fast.integrations.sb3 import GatedReplayBuffer  # noqa: E402
+
+MODEL = bf.generators.dirichlet_mdp(8, 2, 3, random_state=0)
+REWARDS = np.outer([1, -1] * 4, [1.0, 0, -1])
+
+
+def dqn(pamc, *, keep_revealed=False, noise=0.0, **options):
+    def make():
+        return WithholdRewards(BlockMDPEnv(MODEL, REWARDS, episode_length=20, noise=noise), 0.2)
+
+    return sb3.DQN(
+        "MlpPolicy",
+        DummyVecEnv([make] * 3),
+        replay_buffer_class=GatedReplayBuffer,
+        replay_buffer_kwargs={"pamc": pamc, "keep_revealed": keep_revealed},
+        seed=0,
+        **{"buffer_size": 900} | options,
+    )
+
+
+def test_dqn_learns_from_relabelled_rewards_in_several_environments(tmp_path):
+    pamc = bf.PAMC(8, 3, refit_every=300, bonus=0, random_state=0)
+    agent = dqn(pamc, gamma=0, learning_rate=0.01, exploration_final_eps=1).learn(1500)
+    agent.replay_buffer.flush()
+    assert pamc.n_steps == 1500  # More than the buffer holds, and each step once.
+    batch = agent.replay_buffer.sample(200)
+    wanted = REWARDS[batch.observations.numpy(), batch.actions.numpy()]
+    np.testing.assert_allclose(batch.rewards, wanted, atol=1e-3)
+    assert np.isnan(agent.replay_buffer.raw_rewards).mean() == pytest.approx(0.8, abs=0.05)
+    np.testing.assert_array_equal(agent.predict(np.arange(8), deterministic=True)[0], [0, 2] * 4)
+
+    agent.save_replay_buffer(tmp_path / "buffer")
+    fresh = dqn(bf.PAMC(8, 3))
+    fresh.load_replay_buffer(tmp_path / "buffer")
+    assert fresh.replay_buffer.pamc.n_steps == 1500
+
+
+@pytest.mark.parametrize("keep_revealed", [False, True])
+def test_old_steps_get_the_latest_estimates(keep_revealed):
+    pamc = bf.PAMC(8, 3, bonus=0)
+    buffer = dqn(pamc, keep_revealed=keep_revealed, learning_starts=999).learn(300).replay_buffer
+    buffer.sample(5)
+    pamc.forget()
+    pamc.observe(0, 0, 9.0)
+    relabelled = (buffer.sample(2000).rewards.numpy() == 9).mean()
+    assert relabelled == pytest.approx(0.8 if keep_revealed else 1, abs=0.07)
+
+
+def test_sac_encoders_see_what_the_environment_does():
+    seen = {}
+
+    def encoder(name):
+        def encode(batch):
+            seen.setdefault(name, []).extend(batch)
+            return batch[:, -1] > 0
+
+        return encode
+
+    pamc = bf.PAMC(2, 2, refit_every=100, bonus=0, random_state=0)
+    env = VecNormalize(
+        DummyVecEnv([lambda: WithholdRewards(gymnasium.make("Pendulum-v1"), 0.5)] * 2)
+    )
+    encoders = {"context_encoder": encoder("context"), "action_encoder": encoder("action")}
+    agent = sb3.SAC(
+        "MlpPolicy",
+        env,
+        buffer_size=500,
+        learning_starts=270,
+        batch_size=16,
+        policy_kwargs={"net_arch": [8]},
+        replay_buffer_class=GatedReplayBuffer,
+        replay_buffer_kwargs={"pamc": pamc, **encoders},
+        seed=0,
+    ).learn(300)
+    np.testing.assert_allclose(
+        np.linalg.norm(np.array(seen["context"])[:, :2], axis=1), 1, rtol=1e-5
+    )
+    assert 1.9 < np.abs(seen["action"]).max() <= 2
+    agent.replay_buffer.flush()
+    batch = agent.replay_buffer.sample(50)
+    wanted = pamc.predict(batch.observations.numpy()[:, 2:] > 0, batch.actions.numpy() > 0)
+    np.testing.assert_allclose(batch.rewards, wanted, rtol=1e-6)
+    assert wanted.max() < -1
+
+
+def test_spaces_that_do_not_fit_are_refused():
+    box, discrete = gymnasium.spaces.Box(0, 1), gymnasium.spaces.Discrete(2)
+    with pytest.raises(ValueError, match="Pass context_encoder"):
+        GatedReplayBuffer(10, box, discrete, pamc=bf.PAMC(2, 2))
+    with pytest.raises(TypeError, match="FlattenObservation"):
+        GatedReplayBuffer(10, gymnasium.spaces.Dict(a=box), discrete, pamc=bf.PAMC(2, 2))
