@@ -120,10 +120,14 @@ def probe(graph: Graph, n_rounds: int, rng: np.random.Generator) -> Floats:
     usage = np.bincount(graph.edges[0][2], graph.edges[0][3], graph.n_actions) / graph.n_transitions
     pieces, ends = graph.pieces(graph.free, 2**24), _later_ends(graph)
     best = np.zeros((graph.n_contexts, 0), np.float32)
-    for _ in range(n_rounds):
-        guesses = rng.standard_normal((graph.n_actions, WIDTH // 2))
-        guesses /= np.sqrt(branching * (usage @ np.square(guesses)))
-        couplings = np.hstack([guesses, -guesses]).astype(np.float32)
+    # Random guesses suit structure spread over the actions, and single actions the opposite.
+    alone = np.argsort(-usage, kind="stable")[: min(np.count_nonzero(usage), 4 * n_rounds)]
+    singles = np.arange(graph.n_actions)[:, None] == np.resize(alone, padded(2 * len(alone)) // 2)
+    n_random = 4 * n_rounds * (len(alone) > 1)
+    guesses = np.hstack([rng.standard_normal((graph.n_actions, n_random)), singles])
+    guesses = np.clip(guesses / np.sqrt(branching * (usage @ np.square(guesses))), -0.9, 0.9)
+    for four in np.hsplit(guesses, guesses.shape[1] // 4):
+        couplings = np.ascontiguousarray(np.hstack([four, -four]), dtype=np.float32)
         leanings = np.zeros((graph.n_contexts, WIDTH), np.float32)
         leanings[graph.free] = 0.1 * rng.standard_normal((len(graph.free), WIDTH), np.float32)
         cavities = leanings[ends]
