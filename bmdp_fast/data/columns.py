@@ -98,7 +98,9 @@ class Schema:
             if role in self.chosen:
                 continue
             if role == "next_context" and found.get("context"):
-                groups = (_next_names(names[found["context"][0]]),)
+                unpaired = (name for name in ("state", "obs", "observation") if name not in names)
+                others = " ".join(f"next{name}" for name in unpaired)
+                groups = (_next_names(names[found["context"][0]]), others)
             if role == "context" and "next_context" in self.usual:
                 groups = (*groups, "fromstate fromcontext sourcestate")
             for group in groups:

@@ -38,7 +38,7 @@ def number_rows(table: Table, first_row: int = 0) -> Table:
             columns = {r: column for r, column in columns.items() if r not in ("terminal", "done")}
     elif flagged or transitions:
         columns.pop("step", None)
-    elif table.spare and len(table) and ("step" not in table or _are_times(table)):
+    elif table.spare and len(table):
         raise ValueError(
             f"{table.origins[int(files[0]) >> FILE_SHIFT].rsplit(',', 1)[0]} has no episode "
             f"column. Name it with {option('episode', table.spare[0])}, or pass "

@@ -59,6 +59,7 @@ def test_named_index_levels_are_columns():
 def test_observation_wins_over_state():
     columns = {"episode": 0, "state": [0, 0], "obs": [5, 6], "next_state": [0, 0]}
     assert paths(build(**columns)) == [[5, 6]]
+    assert paths(build(obs=[5, 6], next_state=[6, 7])) == [[5, 6, 7]]
 
 
 def test_gaps():
@@ -106,8 +107,11 @@ def test_an_unknown_column_might_be_the_episode():
         build(**columns)
     assert paths(build({"columns": {"episode": "patient"}}, **columns)) == [[1, 2], [3]]
     assert paths(build({"columns": {"episode": None}}, **columns)) == [[1, 2, 3]]
+    for frame in (pd.DataFrame(columns).set_index("patient"), columns | {"step": [0, 1, 2]}):
+        with pytest.raises(ValueError, match=r"no episode column.*'patient'"):
+            bf.Episodes.from_frame(frame)
     with pytest.raises(ValueError, match=r"step 0 twice.*several episodes"):
-        build(step=[0, 1, 0], **columns)
+        build(step=[0, 1, 0], context=[1, 2, 3])
 
 
 def test_a_reward_on_a_last_row_does_not_vanish_silently():

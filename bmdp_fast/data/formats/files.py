@@ -127,13 +127,15 @@ def _text_tables(
         raise ValueError(f"{path} is empty.")
     is_log = "episode" in schema.usual
     tabular = extension(path) in TABULAR or schema.names_columns or not is_log
-    if layout == "auto":
+    if guessed := layout == "auto":
         header = find_header(lines, schema, tabular=tabular) if schema.usual else None
         if header is None and is_log and not schema.names_columns:
             layout = guess_layout(lines, tabular=tabular) or layout
-    if layout != "auto":
-        reader = line_tables if layout == "lines" else sequence_tables
-        yield from reader(chain([first], blocks), str(path), file)
+    if layout == "lines":
+        yield from line_tables(chain([first], blocks), str(path), file)
+        return
+    if layout == "sequence":
+        yield from sequence_tables(chain([first], blocks), str(path), file, guessed=guessed)
         return
     header = header or _unnamed_header(path, lines, schema)
     if (stray := data_above(lines, header)) is not None:

@@ -86,12 +86,13 @@ def _is_plausible(
 ) -> bool:
     """Tell a header from a title, and from an episode whose ids happen to be words like "state"."""
     words = sum(len(plain(names[at[0]])) > 1 for at in found.values())
-    numbers_below = below is not None and is_number(below.strip())
+    cells = [] if below is None else split_cells(below, separator)
+    numbers_below = bool(cells) and all(map(is_number, filter(None, cells)))
     if separator == " ":
-        return fits and (numbers_below or (words > 1 and 2 * len(found) > len(names)))
+        return fits and (numbers_below or (words > 1 and len(found) == len(names)))
     if len(names) == 1:
         return fits and (tabular or numbers_below or plain(names[0]) == "context")
-    return tabular or words > 1 or (fits and numbers_below)
+    return tabular or (fits and (words > 1 or numbers_below))
 
 
 def data_above(lines: list[str], header: Header) -> int | None:

@@ -11,6 +11,8 @@ from bmdp_fast._kernels.types import Ints
 from bmdp_fast.data.formats.headers import content_lines, is_comment, is_number, split_cells
 from bmdp_fast.data.table import FILE_SHIFT, Coded, Table, coded_text
 
+MAX_TABLE_WIDTH = 6
+_SEVERAL = re.compile(r"\S\s+\S|[0-9][,;][0-9]+[,;]")
 _LINE_END = re.compile(r"\r\n|\n|\r")
 
 
@@ -42,10 +44,9 @@ def guess_layout(lines: list[str], *, tabular: bool) -> str | None:
         return None if (tabular or titled) and rows and not is_number(rows[0][0]) else "sequence"
     if tabular or (len(rows) > 2 and all(len(row) == 1 and is_number(row[0]) for row in rows[1:])):
         return None
-    if len(widths) == 1 and len(rows) > 1 and max(widths) <= 6:
-        firsts = [float(row[0]) for row in rows[1:] if re.fullmatch(r"[0-9]+\.?[0-9]*", row[0])]
-        if separator != " " or (len(firsts) == len(rows) - 1 > 1 and firsts == sorted(firsts)):
-            return None
+    if len(widths) == 1 and len(rows) > 1 and max(widths) <= MAX_TABLE_WIDTH:
+        numeric = len(rows) > 2 and all(is_number(row[0]) for row in rows[1:])
+        return None if numeric or separator != " " else "lines"
     return "lines"
 
 
@@ -60,17 +61,27 @@ def _coded(cells: list[str]) -> Coded:
 
 
 def sequence_tables(
-    blocks: Iterable[bytes], name: str, file: int, line: int = 1
+    blocks: Iterable[bytes], name: str, file: int, line: int = 1, *, guessed: bool = False
 ) -> Iterator[Table]:
-    """Read an id a line. A blank line takes a step's number, and so leaves a gap."""
+    """Read an id a line. A blank line takes a step's number, and so leaves a gap.
+
+    If the layout was `guessed` from the first lines, a later one with several ids is refused.
+    """
     step = file << FILE_SHIFT
     for block in blocks:
         cells = _coded(split_lines(block))
+        empty = np.append(cells.values == '""', True)[cells.codes]
         comment = np.array([*map(is_comment, cells.values), False])[cells.codes]
+        several = [guessed and _SEVERAL.search(text) is not None for text in cells.values]
+        if (crowded := np.array([*several, False])[cells.codes] & ~comment).any():
+            raise ValueError(
+                f"{name}, line {line + crowded.argmax()} has several ids, unlike the first lines. "
+                'Pass layout="lines" if a line is an episode, or layout="sequence" if it is an id.'
+            )
         quoted = [len(text) > 2 and text[0] == text[-1] == '"' for text in cells.values]
         cells.values[quoted] = [text[1:-1].replace('""', '"') for text in cells.values[quoted]]
         steps = step + np.cumsum(~comment)
-        rows = np.flatnonzero(~comment & (cells.codes >= 0))
+        rows = np.flatnonzero(~comment & ~empty)
         yield _table(cells[rows], line + rows, name, file).adding(step=steps[rows])
         line, step = line + len(cells), step + int(np.count_nonzero(~comment))
 

@@ -16,10 +16,10 @@ def memory_table(source: Any, schema: Schema, name: str = "frame", file: int = 0
     """Take a DataFrame or a mapping of columns. Rows are named by position, from 0."""
     if isinstance(source, pd.DataFrame):
         levels = [level for level in source.index.names if level not in (None, *source.columns)]
-        # A named index counts as a column only where it has a role that no column plays.
+        # A named index counts as a column, unless it would compete with one for a role.
         roles = schema.candidates([*source.columns, *levels])
-        plays = {at for positions in roles.values() for at in positions[:1]}
-        levels = [level for at, level in enumerate(levels, source.shape[1]) if at in plays]
+        rivals = {at for positions in roles.values() for at in positions[1:]}
+        levels = [level for at, level in enumerate(levels, source.shape[1]) if at not in rivals]
         frame = source.reset_index(levels) if levels else source
         return typed_table(list(frame.columns), lambda at: frame.iloc[:, at], schema, name, file)
     if isinstance(source, Mapping):

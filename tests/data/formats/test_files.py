@@ -80,6 +80,19 @@ def test_what_could_be_a_table_without_its_header_needs_a_layout(read, text, nam
     assert len(read(text, name, layout="lines")) == text.count("\n")
 
 
+def test_sentences_are_not_taken_for_a_header(read):
+    assert len(read("the state of a session\nan action and a reward\n")) == 2
+
+
+def test_a_late_line_with_several_ids_overturns_the_guess(read):
+    with pytest.raises(ValueError, match="line 41 has several ids"):
+        read("1\n" * 40 + "1 2 3\n")
+
+
+def test_the_empty_cell_of_a_single_column_is_a_gap(read):
+    assert read('context\na\n""\n"b,c"\n', "log.csv", gaps="split") == [["a"], ["b,c"]]
+
+
 def test_layout_sequence_keeps_spaces_in_ids(read):
     assert read("New York\nOslo\n", layout="sequence") == [["New York", "Oslo"]]
     with pytest.raises(ValueError, match="layout must be one of"):
