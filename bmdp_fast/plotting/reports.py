@@ -41,6 +41,15 @@ def decoding_report(decoder: Any, check: Any, path: str | os.PathLike[str]) -> N
         From `LatentStateDecoder.check`.
     path : path
         The extension chooses the format.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import bmdp_fast as bf
+    >>> log = bf.generators.symmetric_mdp(40, random_state=0).simulate(300, 21, random_state=0)
+    >>> decoder = bf.LatentStateDecoder(random_state=0).fit(log)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     decoding_report(decoder, decoder.check(), f"{folder}/report.svg")
     """
     expect("decoder", decoder, "counts_", states.FITTED)
     counts = decoder.counts_
@@ -75,6 +84,15 @@ def completion_report(completer: Any, audit: Any, path: str | os.PathLike[str]) 
         From `bmdp_fast.audit_rewards`. None leaves the calibration out.
     path : path
         The extension chooses the format.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import bmdp_fast as bf
+    >>> cells = np.argwhere(np.random.default_rng(0).random((30, 20)) < 0.5)
+    >>> completer = bf.RewardCompleter(random_state=0).fit(cells, cells.sum(axis=1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     completion_report(completer, None, f"{folder}/report.svg")
     """
     with _sheet(path, *((1, 3) if audit is None else (2, 2))) as grid:
         rewards.reward_table(completer, observed=True, ax=grid.flat[0])
@@ -93,6 +111,15 @@ def planning_report(result: Any, path: str | os.PathLike[str]) -> None:
         From `bmdp_fast.learn_policy`.
     path : path
         The extension chooses the format.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import bmdp_fast as bf
+    >>> log = bf.generators.symmetric_mdp(40, random_state=0).simulate(300, 21, random_state=0)
+    >>> result = bf.learn_policy(log.with_rewards(log.actions), random_state=0)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     planning_report(result, f"{folder}/report.svg")
     """
     expect("result", result, "plan", "the result of learn_policy")
     with _sheet(path, 1, 3) as grid:

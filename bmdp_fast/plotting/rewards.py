@@ -101,6 +101,15 @@ def reward_fit(completer: Any, *, ax: Any = None) -> Any:
     ----------
     completer : RewardCompleter
     ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> cells = np.argwhere(np.random.default_rng(0).random((30, 20)) < 0.5)
+    >>> completer = bf.RewardCompleter(random_state=0).fit(cells, cells.sum(axis=1))
+    >>> reward_fit(completer, ax=Figure().subplots()).get_title()
+    'Fitted cells'
     """
     expect("completer", completer, "outliers_", FITTED)
     cells = completer._cells.take(spread(len(completer._cells.rows), MAX_POINTS))
@@ -128,6 +137,13 @@ def calibration_curve(audit: Any, *, ax: Any = None) -> Any:
     audit : RewardAudit or DataFrame
         From `bmdp_fast.audit_rewards`, or a frame with the columns nominal and covered.
     ax : Axes, optional
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> curve = pd.DataFrame({"nominal": [0.5, 0.9], "covered": [0.52, 0.88]})
+    >>> calibration_curve(curve, ax=Figure().subplots()).get_title()
+    'Calibration of intervals'
     """
     curve = getattr(audit, "calibration", audit)
     for column in ("nominal", "covered"):
@@ -160,6 +176,15 @@ def policy_table(result: Any, *, step: int = 0, ax: Any = None) -> Any:
     step : int
         Which decision of a finite horizon.
     ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> log = bf.generators.symmetric_mdp(40, random_state=0).simulate(300, 21, random_state=0)
+    >>> result = bf.learn_policy(log.with_rewards(log.actions), random_state=0)
+    >>> policy_table(result, ax=Figure().subplots()).get_title()
+    'Policy'
     """
     expect("result", result, "plan", "the result of learn_policy")
     plan, model = result.plan, result.model

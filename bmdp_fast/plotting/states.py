@@ -93,6 +93,14 @@ def latent_transitions(model: Any, *, action: Any = None, ax: Any = None) -> Any
     action : id, optional
         Needed where there are several.
     ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> model = bf.BlockMDP([[0.9, 0.1], [0.2, 0.8]], [0, 0, 1])
+    >>> latent_transitions(model, ax=Figure().subplots()).get_title()
+    'Latent transitions'
     """
     model = getattr(model, "model_", model)
     expect("model", model, "decoding", f"a BlockMDP or {FITTED}")
@@ -115,6 +123,15 @@ def selection_curve(decoder: Any, *, ax: Any = None) -> Any:
     decoder : LatentStateDecoder
         Fitted with ``n_states="auto"``; otherwise there is a single point.
     ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> log = bf.generators.symmetric_mdp(40, random_state=0).simulate(300, 21, random_state=0)
+    >>> decoder = bf.LatentStateDecoder(random_state=0).fit(log)
+    >>> selection_curve(decoder, ax=Figure().subplots()).get_title()
+    'Number of states'
     """
     expect("decoder", decoder, "selection_", FITTED)
     curve, ax = decoder.selection_, get_axes(ax)
@@ -137,6 +154,15 @@ def singular_values(check: Any, *, ax: Any = None) -> Any:
     check : ModelCheck
         From `LatentStateDecoder.check`.
     ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> log = bf.generators.symmetric_mdp(40, random_state=0).simulate(300, 21, random_state=0)
+    >>> decoder = bf.LatentStateDecoder(random_state=0).fit(log)
+    >>> singular_values(decoder.check(), ax=Figure().subplots()).get_title()
+    'Spectrum of the counts'
     """
     expect("check", check, "noise_level", "the result of decoder.check()")
     values, ax = check.singular_values, get_axes(ax)
