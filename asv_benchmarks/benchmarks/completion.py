@@ -167,6 +167,7 @@ class CompletionPeers:
         elif package == "cmfrec":
             matrix = sp.coo_matrix((table.y, table.X.T), shape=table.shape)
             options = {"user_bias": False, "item_bias": False, "nthreads": 1, "verbose": False}
+            options["precompute_for_predictions"] = False
             self.fit = lambda: module.CMF(k=table.rank, lambda_=5.0, **options).fit(matrix)
 
     def track_time_over_ours(self, name: str, package: str) -> float:

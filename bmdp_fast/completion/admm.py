@@ -9,6 +9,7 @@ The sparse term has been minimised out, and is read off the residuals at the end
 the limit in which the squared loss weighs infinitely much.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -70,8 +71,14 @@ def row_starts(rows: Ints, n_rows: int) -> Ints:
 class Iterate:
     """The low-rank term ``left @ right.T``, the dual, and the subspace that tracks the SVD."""
 
-    def __init__(self, observed: Observed, left: Floats, right: Floats) -> None:
-        self.observed = observed
+    def __init__(
+        self,
+        observed: Observed,
+        left: Floats,
+        right: Floats,
+        tick: Callable[[int], object] | None = None,
+    ) -> None:
+        self.observed, self.tick = observed, tick
         # The optimum does not depend on these draws, so a fixed seed serves every caller.
         self.rng = np.random.default_rng(0)
         self.left, self.right = left, right
@@ -107,6 +114,8 @@ class Iterate:
         self.left, self.right = left[:, :rank] * self.spectrum, right[:, :rank]
         full = rank == len(values)
         self.basis = self._resized(right, 2 * rank if full else rank + rank // 8 + SPARE_DIRECTIONS)
+        if self.tick is not None:
+            self.tick(1)
         return progress
 
     def gap(self, low_rank_penalty: float, bound: float, softness: float, norm: float) -> float:
@@ -144,7 +153,7 @@ def pursue(state: Iterate, tol: float, max_iter: int, *, give_up: bool) -> Outco
     data = state.observed
     bound = 1 / (np.sqrt(data.fill * max(data.shape)) * data.weights.mean())
     # Huge outliers must not loosen the tolerance on everything else.
-    size = min(data.values @ data.values, len(data.values) * (10 * data.typical) ** 2)
+    size = min(float(data.values @ data.values), len(data.values) * (10 * data.typical) ** 2)
     step = 1.25 / krylov_norm(data.matrix(data.values), state.rng, 3)
     if len(state.spectrum):
         step = max(step, 1 / state.spectrum.min())

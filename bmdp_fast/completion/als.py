@@ -162,8 +162,12 @@ class Sweeper:
         model: Any = (moments, priors[0], self.noise, self.reach, relax, *rows, self.residuals)
 
         def sweep_chunk(chunk: tuple[int, int]) -> tuple[Any, ...]:
-            sums = aligned_zeros(*moments.shape), scratch(size)
-            work = scratch(size), aligned_zeros(1, moments.shape[1])[0], np.empty(self.longest_row)
+            sums: Any = aligned_zeros(*moments.shape), scratch(size)
+            work: Any = (
+                scratch(size),
+                aligned_zeros(1, moments.shape[1])[0],
+                np.empty(self.longest_row),
+            )
             return *sweep_rows(*chunk, *data, *model, *sums, *work), *sums
 
         parts = thread_map(sweep_chunk, self.chunks, self.n_jobs)

@@ -197,7 +197,8 @@ def audit_rewards(
         calibration=pd.DataFrame({"nominal": LEVELS, "covered": covered[:-1]}),
         concerns=(),
     )
-    doubt = np.sqrt(coverage * (1 - coverage) / effective_sample_size(weights))
+    # The calibration cells are a sample too, which doubles the variance.
+    doubt = np.sqrt(2 * coverage * (1 - coverage) / effective_sample_size(weights))
     return audit._replace(concerns=_concerns(audit, len(first), coverage - 3 * doubt))
 
 
@@ -217,7 +218,7 @@ def _concerns(audit: RewardAudit, n_cells: int, least_coverage: float) -> tuple[
         "noisy or too thinly observed.": audit.explained < 0.1,
         "More than a tenth of the cells are outliers, which is not sparse.": audit.sparsity > 0.1,
         "Overlap is poor: the policy seldom tried some cells, so a few carry most of the weight.": (
-            audit.effective_sample_size < 0.1 * n_cells or audit.clipped > 0.05
+            audit.effective_sample_size < 0.3 * n_cells or audit.clipped > 0.05
         ),
         "Intervals cover held-out rewards less often than they should.": (
             audit.coverage < least_coverage

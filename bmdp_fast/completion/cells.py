@@ -20,7 +20,8 @@ class Cells(NamedTuple):
 
     def take(self, chosen: Array | slice) -> "Cells":
         """Return some of the cells."""
-        return self._make(np.ascontiguousarray(field[chosen]) for field in self)
+        fields: list[Array] = [np.ascontiguousarray(field[chosen]) for field in self]
+        return Cells(*fields)
 
     def repeat_squares(self, *, robust: bool) -> tuple[float, int]:
         """Return the squares within cells and their degrees of freedom, less any wild cells."""
@@ -57,7 +58,8 @@ def cell_keys(rows: Ints, columns: Ints) -> Ints:
 
 def _sorted_keys(rows: Ints, columns: Ints) -> tuple[Ints, Ints]:
     """Return the sorted keys of the cells, and the order that sorts them."""
-    keys = rows * np.int64(columns.max() + 1)
+    keys = rows.astype(np.int64)
+    keys *= int(columns.max()) + 1
     keys += columns
     bits = len(keys).bit_length()
     if int(keys.max()).bit_length() + bits > 63:

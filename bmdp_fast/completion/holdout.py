@@ -106,6 +106,7 @@ def hold_out(
             errors = single_rewards[held] - model.predict(rows, columns)
             spreads = np.sqrt(model.variance(rows, columns) + model.noise_variance)
             record[at] = errors, spreads, chances[held]
+            del model  # Before the next is built: on a large table, models are the peak.
         records.append(record)
     results = [Calibration(*record) for record in np.concatenate(records, axis=2)]
     enough = len(results[0].errors) >= FEWEST_TO_CHOOSE

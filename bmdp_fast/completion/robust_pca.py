@@ -15,6 +15,7 @@ from bmdp_fast._support.arguments import (
     first_offender,
     warn_not_converged,
 )
+from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.completion.admm import HUBER, Iterate, Observed, Outcome, denoise, pursue
 
@@ -57,7 +58,6 @@ class Decomposition(NamedTuple):
         return self.left.shape[1]
 
 
-@single_threaded()
 def robust_pca(
     values: Any,
     *,
@@ -68,6 +68,7 @@ def robust_pca(
     tol: float = 1e-7,
     max_iter: int = 2000,
     start: Decomposition | None = None,
+    progress: bool = False,
 ) -> Decomposition:
     """Split a matrix Y into a low-rank term L and a sparse term S.
 
@@ -98,6 +99,8 @@ def robust_pca(
         Reaching it gives a ConvergenceWarning.
     start : Decomposition, optional
         An earlier result of the same shape, to start from. This shortens the noisy programme.
+    progress : bool
+        Count the iterations on standard error.
 
     Returns
     -------
@@ -138,20 +141,28 @@ def robust_pca(
 
     # Each attempt but the last may give up, on finding that the other programme suits better.
     attempts = _attempts(data, noise, plain=weights is None and not any(penalties))
-    for position, noisy in enumerate(attempts, 1):
-        state, give_up = Iterate(data, left / scale, right), position < len(attempts)
-        if largest == 0:
-            state.left, state.right = left[:, :0], right[:, :0]
-            outcome: Outcome | None = Outcome(shrinkage or 0.0, bound or 0.0, 0.0, 0, True)
-        elif noisy:
-            outcome = denoise(
-                state, shrinkage, bound, tol, max_iter, give_up=give_up, earlier_noise=earlier_noise
-            )
-        else:
-            outcome = pursue(state, tol, max_iter, give_up=give_up)
-        if outcome is not None:
-            break
-    assert outcome is not None
+    with single_threaded(), progress_bar(progress, "Robust PCA", unit="iteration") as tick:
+        for position, noisy in enumerate(attempts, 1):
+            state, give_up = Iterate(data, left / scale, right, tick), position < len(attempts)
+            if largest == 0:
+                state.left, state.right = left[:, :0], right[:, :0]
+                outcome: Outcome | None = Outcome(shrinkage or 0.0, bound or 0.0, 0.0, 0, True)
+            elif noisy:
+                outcome = denoise(
+                    state,
+                    shrinkage,
+                    bound,
+                    tol,
+                    max_iter,
+                    give_up=give_up,
+                    earlier_noise=earlier_noise,
+                )
+            else:
+                outcome = pursue(state, tol, max_iter, give_up=give_up)
+            if outcome is not None:
+                break
+        assert outcome is not None
+        sparse = _sparse_term(state, outcome.sparse_penalty, noisy, scale, sp.issparse(values))
     if not outcome.converged:
         warn_not_converged(
             f"robust_pca stopped at max_iter={max_iter} with a relative duality gap of "
@@ -161,7 +172,7 @@ def robust_pca(
     return Decomposition(
         state.left * scale,
         state.right.copy(),
-        _sparse_term(state, outcome.sparse_penalty, noisy, scale, sp.issparse(values)),
+        sparse,
         noisy,
         float(outcome.low_rank_penalty * unit),
         float(outcome.sparse_penalty * unit),

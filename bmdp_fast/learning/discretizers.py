@@ -131,7 +131,10 @@ class QuantileDiscretizer(BaseEstimator):  # type: ignore[misc]
         edges = np.full((table.shape[1], n_bins - 1), np.inf)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Tied or constant values merge bins.
-            bins = KBinsDiscretizer(n_bins, encode="ordinal", subsample=None).fit(table)
+            bins = KBinsDiscretizer(
+                n_bins, encode="ordinal", subsample=None, quantile_method="averaged_inverted_cdf"
+            )
+            bins.fit(table)
         for row, found, column in zip(edges, bins.bin_edges_, table.T, strict=True):
             inner = found[1:-1]
             if not len(inner) and np.ptp(column):  # Two values, as of a flag, still differ.

@@ -307,8 +307,8 @@ class PAMC:
         `std` is the posterior deviation of the cell's mean, and is infinite before the first refit.
         """
         cells = self._cells(contexts, actions)
-        gated = self._gated(cells.ravel())
-        return gated._make(part.reshape(cells.shape)[()] for part in gated)
+        parts: list[Any] = [part.reshape(cells.shape)[()] for part in self._gated(cells.ravel())]
+        return GatedRewards(*parts)
 
     def predict(self, contexts: ArrayLike, actions: ArrayLike) -> Floats:
         """Return the gated estimates: always finite, and with no bonus."""

@@ -7,7 +7,7 @@ from bmdp_fast._kernels.lanes import aligned_zeros
 
 def draw_side(rng, count, size):
     roots = rng.normal(size=(count, size, size)) / 3
-    return rng.normal(size=(count, size)), (roots @ roots.mT).astype(np.float32)
+    return rng.normal(size=(count, size)), (roots @ roots.swapaxes(1, 2)).astype(np.float32)
 
 
 def posterior(others, covariances, weights, targets, prior, noise):

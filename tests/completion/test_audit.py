@@ -30,6 +30,7 @@ def test_each_fault_raises_its_concern(problem):
     data = problem((200, 60), fill=0.2, bias=1.6)
     audit = audit_rewards(data.X, data.y, propensity=data.chance[data.seen], random_state=0)
     assert audit.overlap < 0.15
+    assert "Overlap is poor" in str(audit)
     assert audit.effective_sample_size < 0.3 * len(data.y)
 
 

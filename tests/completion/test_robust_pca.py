@@ -121,11 +121,12 @@ def test_constant_values_are_reproduced(level, shape, holes):
     np.testing.assert_allclose((low_rank(found) + found.sparse)[seen], level, atol=1e-5)
 
 
-def test_input_is_left_alone_and_the_cap_warns(problem):
+def test_input_is_left_alone_and_the_cap_warns(problem, capsys):
     values = problem().noisy
     kept = values.copy()
     with pytest.warns(ConvergenceWarning, match="max_iter=3"):
-        assert not robust_pca(values, max_iter=3).converged
+        assert not robust_pca(values, max_iter=3, progress=True).converged
+    assert "iteration" in capsys.readouterr().err
     np.testing.assert_array_equal(values, kept)
 
 

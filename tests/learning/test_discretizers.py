@@ -23,7 +23,9 @@ def test_k_means_makes_no_more_codes_than_distinct_samples():
 def test_quantile_codes_are_scikit_learns_bins():
     samples = np.random.default_rng(0).exponential(size=(900, 2))
     encoder = QuantileDiscretizer(3).fit(samples)
-    bins = KBinsDiscretizer(3, encode="ordinal").fit_transform(samples)
+    bins = KBinsDiscretizer(
+        3, encode="ordinal", quantile_method="averaged_inverted_cdf"
+    ).fit_transform(samples)
     np.testing.assert_array_equal(encoder(samples), bins @ [3, 1])
     assert encoder.n_codes_ == 9
 
