@@ -4,16 +4,49 @@ Names load on first use, so importing the package does not import NumPy, Numba o
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bmdp_fast import plotting as plotting
+    from bmdp_fast import theory as theory
+    from bmdp_fast.completion import propensities as propensities
+    from bmdp_fast.completion.audit import audit_rewards as audit_rewards
+    from bmdp_fast.completion.completer import RewardCompleter as RewardCompleter
+    from bmdp_fast.completion.robust_pca import robust_pca as robust_pca
+    from bmdp_fast.data.counts import TransitionCounts as TransitionCounts
+    from bmdp_fast.data.episodes import Episodes as Episodes
+    from bmdp_fast.data.readers import read_counts as read_counts
+    from bmdp_fast.data.readers import read_episodes as read_episodes
+    from bmdp_fast.decoding import spectral as spectral
+    from bmdp_fast.decoding.decoder import LatentStateDecoder as LatentStateDecoder
+    from bmdp_fast.decoding.decoder import NoStructureWarning as NoStructureWarning
+    from bmdp_fast.decoding.matching import misclassification_rate as misclassification_rate
+    from bmdp_fast.experiments.sweep import sweep as sweep
+    from bmdp_fast.learning.discretizers import KMeansDiscretizer as KMeansDiscretizer
+    from bmdp_fast.learning.discretizers import QuantileDiscretizer as QuantileDiscretizer
+    from bmdp_fast.learning.exploration import explore as explore
+    from bmdp_fast.learning.pamc import PAMC as PAMC
+    from bmdp_fast.learning.policy import learn_policy as learn_policy
+    from bmdp_fast.learning.relabel import relabel_rewards as relabel_rewards
+    from bmdp_fast.models import generators as generators
+    from bmdp_fast.models.block_mdp import BlockMDP as BlockMDP
+    from bmdp_fast.models.planning import evaluate_policy as evaluate_policy
+    from bmdp_fast.models.planning import plan as plan
+    from bmdp_fast.models.planning import plan_many as plan_many
+    from bmdp_fast.models.tabular_mdp import TabularMDP as TabularMDP
+    from bmdp_fast.persistence import load as load
+    from bmdp_fast.persistence import save as save
 
 __version__ = "0.1.0.dev0"
 
 _HOMES = {
     "BlockMDP": "models.block_mdp",
     "Episodes": "data.episodes",
+    "KMeansDiscretizer": "learning.discretizers",
     "LatentStateDecoder": "decoding.decoder",
     "NoStructureWarning": "decoding.decoder",
     "PAMC": "learning.pamc",
+    "QuantileDiscretizer": "learning.discretizers",
     "RewardCompleter": "completion.completer",
     "TabularMDP": "models.tabular_mdp",
     "TransitionCounts": "data.counts",
@@ -27,6 +60,7 @@ _HOMES = {
     "plan_many": "models.planning",
     "read_counts": "data.readers",
     "read_episodes": "data.readers",
+    "relabel_rewards": "learning.relabel",
     "robust_pca": "completion.robust_pca",
     "save": "persistence",
     "sweep": "experiments.sweep",
