@@ -32,7 +32,7 @@ class Size(NamedTuple):
 
     n_contexts: int = 200
     n_actions: int = 20
-    max_steps: int = 300_000
+    max_steps: int = 100_000
     drift_at: int = 20_000
 
 
@@ -96,6 +96,11 @@ def _greedy(model: BlockMDP, rewards: Floats) -> Ints:
     return plan(model, rewards, discount=DISCOUNT).policy
 
 
+def step_limit(task: str, size: Size) -> int:
+    """Return when an agent is stopped. Under low overlap, only its own choices count."""
+    return round(size.max_steps / (1 - FORCED * (task == "low overlap")))
+
+
 def steps_to_target(
     task: str,
     agent: str,
@@ -110,7 +115,7 @@ def steps_to_target(
 
     `agent` is "tabular" or "pamc". It acts at random for `warm_up` steps, and then adds `optimism`
     times its uncertainty to each reward. Under drift the count starts at the change. An agent that
-    never gets there is given ``size.max_steps``.
+    never gets there is given `step_limit`.
     """
     shape = size.n_contexts, size.n_actions
     world, chance, own = np.random.default_rng([seed, TASKS.index(task)]).spawn(3)
@@ -119,14 +124,15 @@ def steps_to_target(
     learner = Averages(shape, **options) if tabular else Completions(shape, own, **options)
     moves = np.full(model.transitions.shape, 1 / N_STATES)
     behaviour = np.full(shape, 1 / size.n_actions)
+    forced = FORCED * (task == "low overlap")
+    slowness = round(1 / (1 - forced))
     for judged in (False, True) if task == "drift" else (True,):
-        budget = size.max_steps if judged else size.drift_at
+        budget = step_limit(task, size) if judged else size.drift_at
         rewards = draw_rewards(task, shape, world)
         goal = TARGET * _gain(model, _greedy(model, rewards), rewards)
         steps, last_gain = 0, 0.0
         while steps < budget:
-            length = min(max(250, min(steps // 10, 1000)), budget - steps)
-            forced = FORCED * (task == "low overlap")
+            length = min(max(250, min(steps // 10, 1000 * slowness)), budget - steps)
             policy = (1 - forced) * behaviour + forced * (np.arange(size.n_actions) == 0)
             log = model.simulate(1, length + 1, policy=policy, random_state=chance)
             contexts, actions, arrivals = log.transitions()
@@ -146,4 +152,4 @@ def steps_to_target(
             warm_up -= length
             if warm_up <= 0:
                 behaviour = np.eye(size.n_actions)[_greedy(believed, hopes)]
-    return float(size.max_steps)
+    return float(budget)

@@ -17,7 +17,7 @@ from bmdp_fast._kernels.types import Floats
 from bmdp_fast._support.arguments import check_choice, check_integer
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast.data.writers import write_table
-from bmdp_fast.experiments.agent import TASKS, Size, steps_to_target
+from bmdp_fast.experiments.agent import TASKS, Size, step_limit, steps_to_target
 from bmdp_fast.experiments.statistics import paired_comparisons
 
 Options = dict[str, Any]
@@ -48,7 +48,7 @@ def agent_study(
     tasks: Sequence[str] = TASKS,
     *,
     n_seeds: int = 20,
-    n_tuning_seeds: int = 5,
+    n_tuning_seeds: int = 4,
     ablations: bool = True,
     size: Size | None = None,
     n_jobs: int = 1,
@@ -85,7 +85,7 @@ def agent_study(
             for variant, changes in variants.items():
                 own = log_steps(task, "pamc", ours | changes, seeds)
                 pairs.append((baseline, own))
-                unfinished = int((own >= np.log(size.max_steps)).sum())
+                unfinished = int((own >= np.log(step_limit(task, size))).sum())
                 means = np.exp([baseline.mean(), own.mean()]).round().astype(int)
                 rows.append((task, variant, *means, unfinished, str(theirs), str(ours)))
     names = ["task", "variant", "tabular_steps", "steps", "unfinished", "tabular_tuning", "tuning"]
@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--task", action="append", choices=TASKS, help="may be repeated (default: all)")
     add("--seeds", type=int, default=20, help="(default: 20)")
-    add("--tuning-seeds", type=int, default=5, help="(default: 5)")
+    add("--tuning-seeds", type=int, default=4, help="(default: 4)")
     add("--contexts", type=int, default=200, help="(default: 200)")
     add("--actions", type=int, default=20, help="(default: 20)")
     add("--no-ablations", action="store_true")

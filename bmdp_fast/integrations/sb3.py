@@ -17,6 +17,7 @@ from bmdp_fast.integrations.gym import check_spaces, space_codes  # noqa: E402
 __all__ = ["GatedReplayBuffer"]
 
 MOST_PENDING = 256
+MOST_CACHED = 20_000  # Cells. Shaping a larger table whole would cost more than it saves.
 
 
 class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-defined]
@@ -25,6 +26,9 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
     Give it to DQN, SAC or TD3 as ``replay_buffer_class``, with the arguments below in
     ``replay_buffer_kwargs``. A reward counts as withheld if it is NaN, or if
     ``info["reward_revealed"]`` is false. Dict observations and n-step returns are not supported.
+
+    Steps reach the encoders and PAMC in blocks, which costs far less than one at a time. So the
+    newest few are not yet sampled: at most 256, and at most a twentieth of the buffer.
 
     Parameters
     ----------
@@ -74,10 +78,9 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
         self.pamc, self.keep_revealed = pamc, keep_revealed
         self.context_encoder, self.action_encoder = context_encoder, action_encoder
         self.raw_rewards = np.zeros(self.rewards.shape)
-        self._codes = np.zeros((2, *self.rewards.shape), dtype=np.int32)
-        # Steps reach the encoders and PAMC in blocks, which costs far less than one at a time.
-        self._pending: list[int] = []
-        self._waiting = np.zeros(self.buffer_size, dtype=bool)
+        self._cells = np.zeros(self.rewards.shape, dtype=np.int32)
+        self._n_pending = 0
+        self._table: tuple[object, Array] = None, np.empty(0)
 
     def add(
         self,
@@ -95,16 +98,15 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
         for env, info in enumerate(infos):
             if not info.get("reward_revealed", True):
                 self.raw_rewards[position, env] = np.nan
-        self._pending.append(position)
-        self._waiting[position] = True
-        if len(self._pending) >= min(MOST_PENDING, self.buffer_size - 1):
+        self._n_pending += 1
+        if self._n_pending > min(MOST_PENDING - 1, self.size() // 20):
             self.flush()
 
     def flush(self) -> None:
         """Show PAMC the last few steps. Call it before reading or saving PAMC after training."""
-        if not self._pending:
+        if not self._n_pending:
             return
-        rows = np.array(self._pending)
+        rows = np.arange(self.pos - self._n_pending, self.pos) % self.buffer_size
         observations = self.observations[rows].reshape(-1, *self.observation_space.shape)
         actions = self.actions[rows].reshape(-1, *self.action_space.shape)
         if isinstance(self.action_space, spaces.Box):  # Agents store these scaled to [-1, 1].
@@ -115,18 +117,32 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
             space_codes("action", self.action_encoder, self.action_space, actions),
         )
         self.pamc.observe(*codes, self.raw_rewards[rows].ravel())
-        self._codes[:, rows] = np.reshape(codes, (2, len(rows), -1))
-        self._waiting[rows], self._pending = False, []
+        self._cells[rows] = (codes[0] * self.pamc.n_actions + codes[1]).reshape(len(rows), -1)
+        self._n_pending = 0
 
     def reset(self) -> None:
         """Empty the buffer. PAMC keeps what it has learned."""
         self.flush()
         super().reset()
 
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw a batch from the steps that PAMC has seen."""
+        # When memory is shared, the oldest observation has been overwritten.
+        usable = self.size() - self._n_pending - (self.optimize_memory_usage and self.full)
+        ages = np.random.randint(usable, size=batch_size)  # noqa: NPY002  Agents seed this stream.
+        return self._get_samples((self.pos - self._n_pending - 1 - ages) % self.buffer_size, env)
+
+    def _shaped_rewards(self, cells: Ints) -> Array:
+        pamc = self.pamc
+        if pamc.n_contexts * pamc.n_actions > MOST_CACHED:
+            return pamc.shaped_rewards(*np.divmod(cells, pamc.n_actions))
+        if self._table[0] != pamc._version:
+            table = pamc.shaped_rewards(*np.indices((pamc.n_contexts, pamc.n_actions)))
+            self._table = pamc._version, table.ravel()
+        return self._table[1][cells]
+
     def _get_samples(self, batch_inds: Ints, env: Any = None) -> Any:
-        if self._waiting[batch_inds].any():
-            self.flush()
-        rewards = self.pamc.shaped_rewards(*self._codes[:, batch_inds])
+        rewards = self._shaped_rewards(self._cells[batch_inds])
         if self.keep_revealed:
             raw = self.raw_rewards[batch_inds]
             rewards = np.where(np.isnan(raw), rewards, raw)

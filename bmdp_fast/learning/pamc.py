@@ -162,6 +162,12 @@ class PAMC:
         return self._ledger.n_steps
 
     @property
+    def _version(self) -> tuple[int, int, int, bytes]:
+        """Something that changes whenever the estimates may have."""
+        ledger = self._ledger
+        return ledger.n_steps, ledger.n_rewards, len(self._history), self._history[-1:].tobytes()
+
+    @property
     def history(self) -> pd.DataFrame:
         """A row for each of the last 10,000 refits.
 

@@ -56,6 +56,21 @@ def test_old_steps_get_the_latest_estimates(keep_revealed):
     assert relabelled == pytest.approx(0.8 if keep_revealed else 1, abs=0.07)
 
 
+@pytest.mark.parametrize("n_contexts", [8, 10_000])
+@pytest.mark.parametrize("shared", [False, True])
+def test_samples_stay_aligned_as_the_buffer_wraps(n_contexts, shared):
+    spaces = gymnasium.spaces.Discrete(8), gymnasium.spaces.Discrete(3)
+    options = {"optimize_memory_usage": shared, "handle_timeout_termination": False}
+    pamc = bf.PAMC(n_contexts, 3, refit_every=None, bonus=0)
+    buffer = GatedReplayBuffer(101, *spaces, pamc=pamc, **options)
+    for step in range(250):
+        now, then, action = np.array([[step % 8], [(step + 1) % 8], [step % 3]])
+        buffer.add(now, then, action, 10.0 * now + action, np.zeros(1), [{}])
+        batch = buffer.sample(64)
+        np.testing.assert_array_equal(batch.rewards, 10 * batch.observations + batch.actions)
+        np.testing.assert_array_equal(batch.next_observations, (batch.observations + 1) % 8)
+
+
 def test_sac_encoders_see_what_the_environment_does():
     seen = {}
 
