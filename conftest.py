@@ -1,4 +1,4 @@
-"""`make test` does not install torch, so the module that needs it is collected only if it can be."""
+"""`make test` does not install torch, so the module that needs it may have to be left out."""
 
 from importlib.util import find_spec
 

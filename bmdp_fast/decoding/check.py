@@ -1,6 +1,7 @@
 """A readable check of whether a block model suits a log."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,13 +9,15 @@ import scipy.sparse as sp
 from scipy.optimize import minimize
 
 from bmdp_fast._kernels.types import Array, Floats
-from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.counts import TransitionCounts, as_counts
+from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.ids import terminal_codes
 from bmdp_fast.decoding import estimation
 from bmdp_fast.decoding.graph import Graph
 from bmdp_fast.decoding.joint import joint_matrix
 from bmdp_fast.linalg.svd import truncated_svd
 from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.models.lots import draw_lots
 
 MAX_SPECTRUM_TRANSITIONS = 2_000_000  # Larger logs are thinned to this for the singular values.
 MAX_SINGULAR_VALUES = 40
@@ -38,12 +41,15 @@ class ModelCheck:
         The second singular value once actions and next contexts are shuffled.
     states : DataFrame
         Each state's number of contexts, share of the visits and most typical contexts.
+    repeats : (float, float)
+        The share of transitions that stay in their context, and the share that the model expects.
     """
 
     likelihoods: pd.Series
     singular_values: Floats
     noise_level: float
     states: pd.DataFrame
+    repeats: tuple[float, float]
 
     @property
     def verdict(self) -> str:
@@ -58,6 +64,15 @@ class ModelCheck:
         rival = "the unclustered table" if table > blocks else "a table backing off to them"
         return f"The states capture {share} of what can be predicted; {rival} does better."
 
+    def _note_on_repeats(self) -> list[str]:
+        seen, expected = self.repeats
+        if seen < 1.2 * expected + 0.02:
+            return []
+        return [
+            f"{seen:.0%} of the transitions repeat their context, where the states explain "
+            f"{expected:.0%}. That distorts the states: drop the repeats, or use a longer lag."
+        ]
+
     def __str__(self) -> str:
         above = int(np.sum(self.singular_values > 1.02 * self.noise_level))
         lines = ["State  Contexts  Visits  Most typical"]
@@ -70,12 +85,28 @@ class ModelCheck:
         values = " ".join(f"{value:.3f}" for value in self.singular_values[:12])
         lines += [
             self.verdict,
+            *self._note_on_repeats(),
             "",
             f"Singular values: {values}{' ...' * (len(self.singular_values) > 12)}",
             f"{above} of the first {len(self.singular_values)} are above the noise level of "
             f"{self.noise_level:.3f}.",
         ]
         return "\n".join(lines)
+
+
+def hold_out(
+    data: Any, counts: TransitionCounts, test_size: float, rng: np.random.Generator
+) -> tuple[TransitionCounts, TransitionCounts]:
+    """Hold out whole episodes where there are some, and single transitions otherwise."""
+    if isinstance(data, Episodes):
+        pieces, lots = draw_lots(data, rng)
+        train, test = as_counts(pieces[lots >= test_size]), as_counts(pieces[lots < test_size])
+        if train.n_transitions and test.n_transitions:
+            return train, test
+    train, test = counts.split(test_size, random_state=rng)
+    if not train.n_transitions or not test.n_transitions:
+        raise ValueError(f"{counts.n_transitions} transitions are too few to hold some out.")
+    return train, test
 
 
 def check_model(
@@ -88,11 +119,22 @@ def check_model(
 ) -> ModelCheck:
     """Score `model`, which was fitted on `train`, and describe the decoding of all the `counts`."""
     states = _describe_states(decoded[decoded.state >= 0])
+    sources, actions, targets, weights = test._entries()
+    seen = np.average(sources == targets, weights=weights)
+    expected = np.average(
+        estimation.probabilities(model, sources, actions, sources), weights=weights
+    )
     if counts.n_transitions > MAX_SPECTRUM_TRANSITIONS:
         counts = counts.split(MAX_SPECTRUM_TRANSITIONS / counts.n_transitions, random_state=rng)[1]
     values = _spectrum(counts, min(len(states) + 4, MAX_SINGULAR_VALUES), rng)
     noise = _spectrum(_shuffled(counts, rng), 2, rng)[-1]
-    return ModelCheck(_likelihoods(model, train, test), values, float(noise), states)
+    return ModelCheck(
+        _likelihoods(model, train, test),
+        values,
+        float(noise),
+        states,
+        (float(seen), float(expected)),
+    )
 
 
 def _describe_states(decoded: pd.DataFrame) -> pd.DataFrame:

@@ -19,15 +19,14 @@ from bmdp_fast._support.arguments import (
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded
-from bmdp_fast.data.counts import TransitionCounts, as_counts
-from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.counts import as_counts
 from bmdp_fast.data.ids import lookup, preview
 from bmdp_fast.decoding import estimation, spectral, warm
 from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.check import ModelCheck, check_model
+from bmdp_fast.decoding.check import ModelCheck, check_model, hold_out
 from bmdp_fast.decoding.graph import Graph
 from bmdp_fast.decoding.search import MIN_EVIDENCE, Search
-from bmdp_fast.decoding.selection import Selection
+from bmdp_fast.decoding.selection import Selection, pool_twins
 from bmdp_fast.decoding.solution import Solution, assess
 from bmdp_fast.linalg.svd import SOLVERS
 
@@ -135,7 +134,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         )
         if n_states is None and self.n_states != "auto":
             raise ValueError(f"n_states must be an integer or 'auto', got {self.n_states!r}.")
-        return self._fit(X, n_states, init)._warn(n_states)
+        return self._warn(n_states, self._fit(X, n_states, init))
 
     @single_threaded()
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -150,9 +149,10 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
             return self.fit(counts)
         n_states = self.n_states_ - len(self.counts_.terminal_contexts)
         init = pd.Series(self.labels_, index=self.contexts_)
-        return self._fit(counts, n_states, init.where(init < n_states, -1))._warn(n_states)
+        return self._warn(n_states, self._fit(counts, n_states, init.where(init < n_states, -1)))
 
-    def _fit(self, data: Any, n_states: int | None, init: Any) -> Self:
+    def _fit(self, data: Any, n_states: int | None, init: Any) -> int:
+        """Set the fitted attributes; return how many states the data do not support."""
         check_choice("method", self.method, ("auto", "spectral"))
         check_choice("svd_solver", self.svd_solver, SOLVERS)
         check_integer("max_states", self.max_states)
@@ -163,7 +163,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         rng = np.random.default_rng(as_generator(self.random_state).integers(2**63))
         counts = training = as_counts(data, n_jobs=n_threads)
         if self.split_samples:
-            training, held_out = _split(data, counts, 0.5, rng)
+            training, held_out = hold_out(data, counts, 0.5, rng)
 
         with progress_bar(self.progress, "Decoding", unit="sweeps") as advance:
             graph = Graph(training, n_threads, advance)
@@ -176,16 +176,20 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
             graph.check_states(n_states or 1)
             baseline = search.one_state()
             found, curve = self._solve(search, baseline, n_states, given, rng)
+            structured = found.evidence > baseline.evidence + MIN_EVIDENCE
+            labels, order = self._numbered(graph, found, given)
+            posteriors, n_surplus = found.posteriors, 0
+            if structured and n_states is not None and self.method == "auto":
+                posteriors, n_surplus = pool_twins(search, baseline, found, rng)
 
-        structured = found.evidence > baseline.evidence + MIN_EVIDENCE
-        labels, posteriors = self._numbered(graph, found, given)
+        posteriors = posteriors[:, graph.first + order]
         source = Graph(held_out, n_threads) if self.split_samples else graph
         flows = source.flows(labels, found.size, n_threads)
         self.model_ = estimation.plug_in(source, labels, found.size, flows=flows)
         self.counts_, self.contexts_, self.n_states_ = counts, counts.context_ids, found.size
         self.labels_ = estimation.public_labels(graph, labels, found.size)
         self.has_structure_ = bool(structured)
-        self.posteriors_ = _public_posteriors(graph, posteriors, self.labels_, structured)
+        self.posteriors_ = estimation.public_posteriors(graph, posteriors, self.labels_, structured)
         sure = self.posteriors_[np.arange(len(labels)), self.posteriors_.argmax(axis=1)]
         self.expected_error_ = float(np.mean(1 - sure[self.labels_ >= 0], dtype=np.float64))
         self.converged_, self.n_iter_ = bool(found.converged), found.n_iter
@@ -198,7 +202,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
                 "evidence": evidence - baseline.evidence,
             }
         )
-        return self
+        return n_surplus
 
     def _solve(
         self,
@@ -229,10 +233,11 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
             found = search.run(size, baseline.evidence + MIN_EVIDENCE, rng)
         else:
             found = warm.resume(search, start, size)
-        return found, curve or {size: (found.evidence, flow.gain(found.flows))}
+        curve = curve or {size: (found.evidence, flow.gain(found.flows))}
+        return found, curve
 
-    def _numbered(self, graph: Graph, found: Solution, given: Ints | None) -> tuple[Ints, Floats]:
-        """Return the final labels and posteriors, with the free states in their final order."""
+    def _numbered(self, graph: Graph, found: Solution, given: Ints | None) -> tuple[Ints, Ints]:
+        """Return the final labels, and the order into which they put the free states."""
         first, size, labels = graph.first, found.size, found.labels.copy()
         if self.method == "auto":
             labels[graph.free] = first + found.posteriors[graph.free, first:size].argmax(axis=1)
@@ -242,9 +247,9 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
             order: Ints = np.argsort(-np.bincount(states, graph.visits[graph.free]), kind="stable")
         else:
             order = warm.kept_numbers(given, states, size - first)
-        return graph.labels(np.argsort(order)[states]), found.posteriors[:, first + order]
+        return graph.labels(np.argsort(order)[states]), order
 
-    def _warn(self, n_states: int | None) -> Self:
+    def _warn(self, n_states: int | None, n_surplus: int) -> Self:
         if not self.has_structure_ and n_states != 1:
             rate = self.counts_.n_transitions / np.count_nonzero(self.labels_ >= 0)
             warnings.warn(
@@ -252,6 +257,13 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
                 "transitions a context: one state explains them as well. Either there is none, or "
                 "finding it takes more data, fewer states or a larger effort.",
                 NoStructureWarning,
+                stacklevel=4,
+            )
+        elif n_states and n_surplus:
+            warnings.warn(
+                f"The data support only about {n_states - n_surplus} of the {n_states} states. The "
+                "others divide a state by chance, and the posteriors allow for that. Try "
+                "n_states='auto'.",
                 stacklevel=4,
             )
         elif not self.converged_ and self.method == "auto":
@@ -277,7 +289,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         codes = lookup(self.contexts_, "ids", ids)
         rows = self.posteriors_[codes].astype(np.float64)
         if (codes < 0).any():
-            rows[codes < 0] = _shares(self.posteriors_, self.labels_, self.counts_)
+            rows[codes < 0] = estimation.state_shares(self.posteriors_, self.labels_, self.counts_)
         return rows / rows.sum(axis=-1, keepdims=True)
 
     def score(self, X: Any, y: None = None) -> float:
@@ -305,14 +317,15 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         `X` defaults to `counts_`; pass the episodes themselves to hold out whole episodes.
         """
         self._check_fitted()
+        test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(self.random_state)
         counts = self.counts_ if X is None else as_counts(X, n_jobs=self.n_jobs)
-        train, test = _split(X, counts, test_size, rng)
+        train, test = hold_out(X, counts, test_size, rng)
         n_states = self.n_states_ - len(self.counts_.terminal_contexts)
         n_states = min(n_states, len(Graph(train).free))
         other = clone(self).set_params(split_samples=False, random_state=rng)
-        model = other._fit(train, n_states, None).model_
-        return check_model(self.to_frame(), model, train, test, counts, rng)
+        other._fit(train, n_states, None)
+        return check_model(self.to_frame(), other.model_, train, test, counts, rng)
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row a context: its id, state, the state's probability, and its arrivals."""
@@ -328,35 +341,3 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
                 "visits": arrivals.astype(np.int64) + counts.starts,
             }
         )
-
-
-def _split(
-    data: Any, counts: TransitionCounts, test_size: float, rng: np.random.Generator
-) -> tuple[TransitionCounts, TransitionCounts]:
-    """Hold out whole episodes where there are enough of them, and single transitions otherwise."""
-    if isinstance(data, Episodes) and len(data) >= 10:
-        train, test = map(as_counts, data.split(test_size, random_state=rng))
-        if train.n_transitions and test.n_transitions:
-            return train, test
-    train, test = counts.split(test_size, random_state=rng)
-    if not train.n_transitions or not test.n_transitions:
-        raise ValueError(f"{counts.n_transitions} transitions are too few to hold some out.")
-    return train, test
-
-
-def _shares(posteriors: Floats, labels: Ints, counts: TransitionCounts) -> Floats:
-    """Return the mean posterior of the contexts that were decoded."""
-    n_states = posteriors.shape[1] - len(counts.terminal_contexts)
-    return posteriors[(labels >= 0) & (labels < n_states)].mean(axis=0, dtype=np.float64)
-
-
-def _public_posteriors(graph: Graph, free: Floats, labels: Ints, structured: bool) -> Floats:
-    """Add the terminal states to the posteriors over the free ones, and fill in unseen contexts."""
-    n_states = free.shape[1]
-    posteriors = np.pad(free, ((0, 0), (0, graph.first))) if graph.first else free
-    if not structured:
-        posteriors[:, :n_states] = 1 / n_states
-    posteriors[graph.terminal] = np.eye(graph.first, n_states + graph.first, n_states)
-    if (labels < 0).any():
-        posteriors[labels < 0] = _shares(posteriors, labels, graph.counts)
-    return np.ascontiguousarray(posteriors)

@@ -92,3 +92,21 @@ def probabilities(model: BlockMDP, sources: Ints, actions: Ints, targets: Ints) 
     """Return P(target | source, action) for arrays of codes."""
     states = model.decoding
     return model.transitions[actions, states[sources], states[targets]] * model.emissions[targets]
+
+
+def state_shares(posteriors: Floats, labels: Ints, counts: TransitionCounts) -> Floats:
+    """Return the mean posterior of the contexts that were decoded."""
+    n_states = posteriors.shape[1] - len(counts.terminal_contexts)
+    return posteriors[(labels >= 0) & (labels < n_states)].mean(axis=0, dtype=np.float64)
+
+
+def public_posteriors(graph: Graph, free: Floats, labels: Ints, structured: bool) -> Floats:
+    """Add the terminal states to the posteriors over the free ones, and fill in unseen contexts."""
+    n_states = free.shape[1]
+    posteriors = np.pad(free, ((0, 0), (0, graph.first))) if graph.first else free
+    if not structured:
+        posteriors[:, :n_states] = 1 / n_states
+    posteriors[graph.terminal] = np.eye(graph.first, n_states + graph.first, n_states)
+    if (labels < 0).any():
+        posteriors[labels < 0] = state_shares(posteriors, labels, graph.counts)
+    return np.ascontiguousarray(posteriors)

@@ -89,11 +89,12 @@ def propagate(
         found = pairs[:, :, :size].transpose(0, 2, 1) * affinities
         if len(history) > held:
             flows = found
+        if len(history) > held + 1:
             converged = change < TOLERANCE or _has_stalled(history[held:])
 
     # Cheeseman and Stutz: charge for the parameters as if the expected counts had been seen.
     charge = np.sum(found * np.log(affinities)) - flow.marginal_gain(found)[0]
-    evidence = history[-1] - charge - (prior.fitted - prior.marginal)
+    evidence = bethe - charge - (prior.fitted - prior.marginal)
     labels = graph.labels(beliefs[graph.free, graph.first : size].argmax(axis=1))
     doubt = doubt_of(graph, beliefs, labels)
     return Solution(labels, beliefs, found, float(evidence), doubt, len(history), converged, True)

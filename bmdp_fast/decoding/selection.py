@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Ints
+from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import WIDTH
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.descent import climb, split_states
@@ -39,21 +39,19 @@ class Selection:
         if self.max_size == self.best.size:
             return self.best
         size = min(first + WIDTH, self.max_size)
-        top = self.note(self._climb(search.start(size, rng), size, 12))
+        top = self.note(self.climb(search.start(size, rng), size, 12))
         if top.evidence > self.floor:
-            self._survey(top, self._climb, rng)
+            self.survey(top, self.climb, rng)
         if top.evidence <= self.floor or self.graph.n_edges <= LARGE:
             size = min(max(size, self.best.size + WIDTH // 2), self.max_size)
-            top = self.note(self._climb(search.start(size, rng, spectral=True), size, 12))
-            self._survey(top, self._climb, rng)
+            top = self.note(self.climb(search.start(size, rng, spectral=True), size, 12))
+            self.survey(top, self.climb, rng)
         for _ in range(MAX_SURVEYS if self.best.evidence > self.floor else 0):
             # Two states that share a label come apart when every state is split.
             before = self.best
             size = min(2 * before.size - first, self.max_size)
-            top = self._climb(self._widened(before, size, rng), size, 12)
-            self._survey(
-                self._merged(top, min(before.size + 3, size), self._climb), self._climb, rng
-            )
+            top = self.climb(self._widened(before, size, rng), size, 12)
+            self.survey(self._merged(top, min(before.size + 3, size), self.climb), self.climb, rng)
             if self.best.size <= before.size:
                 break
         if self.best.evidence > self.floor:
@@ -72,25 +70,27 @@ class Selection:
         """Survey by propagation, since hard labels understate weak structure or miss it."""
         search, first = self.search, self.graph.first
         if self.best.evidence <= self.floor and search.can_propagate(first + 2):
-            halves = self._climb(self.graph.labels(0), first + 2, 0)
+            halves = self.climb(self.graph.labels(0), first + 2, 0)
             self.note(search.soft(halves, self.floor, rng, n_starts=1))
         size = min(max(first + WIDTH, self.best.size + 2), self.max_size)
         if search.can_propagate(size):
-            top = self._climb(self._widened(self.best, size, rng), size, 3)
+            top = self.climb(self._widened(self.best, size, rng), size, 3)
             if self.best.evidence > self.floor:
                 top = search.refine(top.labels, size)
             else:
                 top = search.soft(top, self.floor, rng, n_starts=1)
-            self._survey(self.note(top), self._refine, rng)
+            self.survey(self.note(top), self.refine, rng)
 
-    def _climb(self, labels: Ints, size: int, sweeps: int) -> Solution:
+    def climb(self, labels: Ints, size: int, sweeps: int) -> Solution:
+        """Fit by hard moves."""
         found = climb(self.graph, labels, size, max_sweeps=sweeps, n_jobs=self.search.n_threads)
         return assess(self.graph, found)
 
-    def _refine(self, labels: Ints, size: int, sweeps: int) -> Solution:
+    def refine(self, labels: Ints, size: int, sweeps: int) -> Solution:
+        """Fit by propagation, whose sweeps achieve less each, where there is room for it."""
         if self.search.can_propagate(size):
             return self.search.refine(labels, size, 8 * sweeps)
-        return self._climb(labels, size, sweeps)
+        return self.climb(labels, size, sweeps)
 
     def _widened(self, found: Solution, size: int, rng: np.random.Generator) -> Ints:
         """Split the busiest states at random until there are `size`."""
@@ -105,7 +105,7 @@ class Selection:
         groups = flow.merge_down(found.flows, self.graph.first, size)
         return self.note(fit(groups[found.labels], size, 3))
 
-    def _survey(self, top: Solution, fit: Fit, rng: np.random.Generator) -> None:
+    def survey(self, top: Solution, fit: Fit, rng: np.random.Generator) -> None:
         """Add states while that pays, then merge them away, in finer steps near the best."""
         first = self.graph.first
         while top.size < self.max_size and self.best is top:
@@ -131,3 +131,26 @@ class Selection:
         for found in (above, peak):
             for _ in range((found.size - first) // 10 - 1):
                 found = self._merged(found, found.size - 1, fit)
+
+
+def pool_twins(
+    search: Search, baseline: Solution, found: Solution, rng: np.random.Generator
+) -> tuple[Floats, int]:
+    """Return posteriors spread evenly over states that the evidence would merge, and their excess.
+
+    Given too many states, a fit divides some on noise and is then sure of that division.
+    """
+    graph = search.graph
+    # Among many surplus states, each pair can seem to pay its way, hence the slack.
+    if found.size <= graph.first + 2 or not has_twins(graph, found, slack=3):
+        return found.posteriors, 0
+    selection = Selection(search, baseline, found.size)
+    selection.survey(
+        selection.note(found), selection.refine if found.propagated else selection.climb, rng
+    )
+    if selection.best is found:
+        return found.posteriors, 0
+    groups = flow.merge_down(found.flows, graph.first, selection.best.size)
+    together = (groups[:, None] == groups).astype(np.float32)
+    pooled = found.posteriors[:, : found.size] @ (together / together.sum(axis=0))
+    return pooled, found.size - selection.best.size

@@ -101,10 +101,11 @@ def state_sizes(graph: Graph, solution: Solution) -> Floats:
     return np.bincount(solution.labels[graph.free], minlength=solution.size).astype(np.float64)
 
 
-def has_twins(graph: Graph, solution: Solution) -> bool:
+def has_twins(graph: Graph, solution: Solution, *, slack: float = 1.0) -> bool:
     """Tell whether some two states differ too little to pay for telling them apart.
 
     That is the mark of a local optimum: a state split on noise, while two others share a label.
+    With more `slack`, pairs that pay by less than that factor count too.
     """
     losses = flow.merge_losses(solution.flows, graph.first)
     cells = solution.flows > 0.5
@@ -112,7 +113,7 @@ def has_twins(graph: Graph, solution: Solution) -> bool:
     costs = flow.naming_costs(state_sizes(graph, solution)) + np.minimum.outer(
         parameters, parameters
     )
-    return bool((losses <= costs).any())
+    return bool((losses <= slack * costs).any())
 
 
 def misfits(graph: Graph, solution: Solution) -> bool:

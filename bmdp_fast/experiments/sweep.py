@@ -96,9 +96,15 @@ def sweep(
 
 
 def _name(function: Any) -> str:
-    while isinstance(function, partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+    """Name a function and what is bound to it, as far as that can be written down."""
+    if not isinstance(function, partial):
+        return getattr(function, "__name__", type(function).__name__)
+    bound = [function.args, sorted(function.keywords.items())]
+    return _name(function.func) + json.dumps(bound, default=_describe)
+
+
+def _describe(item: Any) -> Any:
+    return item.item() if isinstance(item, np.generic) else type(item).__name__
 
 
 def _as_json(value: Any) -> str:

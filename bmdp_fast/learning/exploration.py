@@ -140,7 +140,7 @@ def _collector(
 class _QuietDecoder(LatentStateDecoder):
     """Early rounds are expected to find nothing. A warning filter would not be thread-safe."""
 
-    def _warn(self, n_states: int | None) -> Self:
+    def _warn(self, n_states: int | None, n_surplus: int) -> Self:
         return self
 
 

@@ -6,7 +6,6 @@ Ruge-Stuben preconditioner, and last comes a sparse factorisation. Only the true
 believed.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -83,8 +82,8 @@ def solve_chain(
         if np.linalg.norm(residual) <= target():
             return Solution(values * scale, name)
     raise np.linalg.LinAlgError(
-        "The chain's linear system is too near singular to solve. Lower the discount, or drop "
-        "transitions whose probability is close to zero."
+        "The chain's linear system is too near singular to solve. Drop transitions whose "
+        "probability is close to zero or, when planning, lower the discount."
     )
 
 
@@ -116,9 +115,7 @@ def _multigrid(system: Any) -> Operator:
     from pyamg import ruge_stuben_solver
 
     parts = system.data, system.indices.astype(np.int32), system.indptr.astype(np.int32)
-    # A hierarchy that breaks down shows in the residual, so pyamg's warnings add nothing.
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with np.errstate(all="ignore"):  # A hierarchy that breaks down shows in the residual.
         hierarchy = ruge_stuben_solver(
             sp.csr_array(parts, shape=system.shape),
             interpolation="direct",

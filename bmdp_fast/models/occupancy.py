@@ -23,11 +23,11 @@ def check_block_mdp(model: Any) -> BlockMDP:
     return model
 
 
-def policy_stages(policy: Any, n_contexts: int, n_actions: int, horizon: int | None) -> Array:
+def policy_stages(policy: Any, model: Any, horizon: int | None) -> Array:
     """Return what `check_policy` does, with None standing for the uniform policy."""
     if policy is None:
-        return np.broadcast_to(1 / n_actions, (1, n_contexts, n_actions))
-    return check_policy(policy, n_contexts, n_actions, horizon)
+        return np.broadcast_to(1 / model.n_actions, (1, model.n_contexts, model.n_actions))
+    return check_policy(policy, model, horizon)
 
 
 def chances(stage: Array, n_actions: int) -> Floats:
@@ -109,7 +109,7 @@ def occupancy(model: BlockMDP, policy: ArrayLike | None = None, *, episode_lengt
     """
     check_block_mdp(model)
     n_steps = check_integer("episode_length", episode_length, at_least=2) - 1
-    stages = policy_stages(policy, model.n_contexts, model.n_actions, n_steps)
+    stages = policy_stages(policy, model, n_steps)
     visits = expected_visits(model, stages, n_steps)
     if not visits.any():
         raise ValueError("model starts every episode in a terminal context. Change its initial.")

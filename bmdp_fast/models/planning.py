@@ -167,7 +167,7 @@ def evaluate_policy(
             if not np.array_equal(getattr(policy, name), getattr(model, name)):
                 raise ValueError(f"policy was planned for other {name}. Translate it with act.")
         policy = policy.policy
-    stages = policy_stages(policy, model.n_contexts, model.n_actions, objective.horizon)
+    stages = policy_stages(policy, model, objective.horizon)
     return float(model.initial @ evaluate(dynamics, objective, stages))
 
 

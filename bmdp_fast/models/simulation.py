@@ -61,7 +61,7 @@ def simulate(
     check_integer("n_episodes * episode_length", n_episodes * (n_steps + 1), at_most=MAX_STEPS)
     choices, chances = np.empty((0, 0), np.int32), np.empty((0, 0, 0))
     if policy is not None:
-        checked = check_policy(policy, model.n_contexts, model.n_actions, n_steps)
+        checked = check_policy(policy, model, n_steps)
         choices, chances = (checked, chances) if checked.ndim == 2 else (choices, checked)
     seed = as_generator(random_state).integers(2**64, dtype=np.uint64)
     shared = *model_tables(model), model.decoding, model.n_actions, choices, chances, seed

@@ -5,6 +5,7 @@ Each closed class gets its chance of being reached, spread by its own stationary
 Both come from linear solves, so periods do not matter.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from bmdp_fast.models.occupancy import (
 )
 
 ANCHOR_STEPS = 100
+MAX_RETURN_TIME = 1e10  # A solve's relative error is about this many roundings.
+MAX_ELIMINATED = 2000
 
 
 @single_threaded()
@@ -47,7 +50,7 @@ def stationary_distribution(model: Model, policy: ArrayLike | None = None) -> Fl
     array([0.4, 0.4, 0.2])
     """
     dynamics = dynamics_of(model)
-    stage = policy_stages(policy, model.n_contexts, model.n_actions, None)[0]
+    stage = policy_stages(policy, model, None)[0]
     if not isinstance(dynamics, SparseDynamics):
         blocks = check_block_mdp(model)
         chain = state_chain(blocks, state_totals(blocks, blocks.emissions, stage))
@@ -85,10 +88,45 @@ def long_run(chain: Any, start: Floats, *, n_timed: int | None = None) -> Floats
     anchors = _anchors(chain, classes)[~leaky]
     shares = np.zeros(len(start))
     shares[anchors] = 1
-    shares += _visits(chain, np.setdiff1d(closed, anchors), shares @ chain)
+    others = np.setdiff1d(closed, anchors)
+    reliable = _returns_soon(chain[others][:, others])
+    if reliable or len(closed) > MAX_ELIMINATED:
+        if not reliable:
+            warnings.warn(
+                "Parts of the chain exchange so rarely that their shares may be wrong. Above "
+                f"{MAX_ELIMINATED} contexts there is no exact method: decode the chain first.",
+                stacklevel=4,
+            )
+        shares += _visits(chain, others, shares @ chain)
+    else:
+        for closed_class in np.flatnonzero(~leaky):
+            own = np.flatnonzero(classes == closed_class)
+            shares[own] = _eliminate(chain[own][:, own].toarray())
     shares, classes = shares[:n_timed], classes[:n_timed]
     totals = np.bincount(classes, shares, n_classes)
     return shares * (reached / reached.sum() / np.where(totals > 0, totals, 1))[classes]
+
+
+def _returns_soon(chain: Any) -> bool:
+    """Tell whether every node leaves a substochastic chain soon enough for a solve to be sound."""
+    try:
+        times = solve_chain(chain, np.ones(chain.shape[0])).values
+    except np.linalg.LinAlgError:
+        return False
+    return bool(((times > 0) & (times < MAX_RETURN_TIME)).all())
+
+
+def _eliminate(chain: Floats) -> Floats:
+    """Return an irreducible chain's shares, without subtracting (Grassmann, Taksar and Heyman)."""
+    for node in range(len(chain) - 1, 0, -1):
+        chain[:node, node] /= chain[node, :node].sum()
+        entering = np.flatnonzero(chain[:node, node])
+        chain[entering, :node] += np.outer(chain[entering, node], chain[node, :node])
+    shares = np.ones(len(chain))
+    for node in range(1, len(chain)):
+        shares[node] = shares[:node] @ chain[:node, node]
+        shares[: node + 1] /= max(shares[node], 1)
+    return shares
 
 
 def _visits(chain: Any, nodes: Ints, entering: Floats) -> Floats:

@@ -39,7 +39,7 @@ class Behaviour:
     def __init__(self, model: BlockMDP, policy: Any, episode_length: int) -> None:
         self.model = check_block_mdp(model)
         self.n_steps = check_integer("episode_length", episode_length, at_least=2) - 1
-        self.stages = policy_stages(policy, model.n_contexts, model.n_actions, self.n_steps)
+        self.stages = policy_stages(policy, model, self.n_steps)
         self.opening = state_totals(model, model.initial, self.stages[0])
         self.second = next_states(model, self.opening)
         self.policies = np.array([state_totals(model, model.emissions, s) for s in self.stages])

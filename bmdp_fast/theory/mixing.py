@@ -34,7 +34,7 @@ def dobrushin_coefficient(model: BlockMDP, policy: ArrayLike | None = None) -> f
     0.5
     """
     check_block_mdp(model)
-    stage = policy_stages(policy, model.n_contexts, model.n_actions, None)[0]
+    stage = policy_stages(policy, model, None)[0]
     return min(_diameter(context_rows(model, stage)) / 2, 1.0)
 
 
@@ -94,7 +94,7 @@ def mixing_time(
     """
     distance = check_number("distance", distance, 1e-9, 1, ends="[)")
     check_block_mdp(model)
-    stage = policy_stages(policy, model.n_contexts, model.n_actions, None)[0]
+    stage = policy_stages(policy, model, None)[0]
     behaviour = Behaviour(model, None if policy is None else stage, 2)
     limit = long_run(behaviour.chains[0], behaviour.second)
     rows = context_rows(model, stage) if worst_case else behaviour.second[None]

@@ -73,7 +73,7 @@ def count_concentration(
     if len(model.terminal_contexts) or not episodes.n_transitions:
         raise ValueError("Proposition 19 needs some transitions, and no terminal contexts.")
     n, rng = model.n_contexts, as_generator(random_state)
-    stage = policy_stages(policy, n, model.n_actions, None)[0]
+    stage = policy_stages(policy, model, None)[0]
     departures = _departures(model, episodes, stage)[:, None] * chances(stage, model.n_actions)
     states = aslinearoperator(sp.csr_array((np.ones(n), (np.arange(n), model.decoding))))
     emitted = states.T @ aslinearoperator(sp.diags_array(model.emissions))

@@ -39,3 +39,19 @@ def test_noise_is_not_flattered_by_labels_that_saw_the_test_data():
     with pytest.warns(bf.NoStructureWarning):
         decoder = bf.LatentStateDecoder(4, method="spectral", random_state=0).fit(log)
     assert "no better than a single state" in decoder.check(log).verdict
+
+
+def test_short_episodes_that_recur_fall_on_both_sides():
+    rng = np.random.default_rng(0)
+    table = bf.BlockMDP(rng.dirichlet(np.full(30, 0.3), 30), np.arange(30))
+    log = table.simulate(20_000, 2, random_state=0)
+    check = bf.LatentStateDecoder(3, effort=0.2, random_state=0).fit(log).check(log)
+    assert "the unclustered table does better" in check.verdict
+
+
+def test_lingering_contexts_are_pointed_out():
+    log = bf.generators.dirichlet_mdp(100, 3, 1, random_state=0).simulate(500, 21, random_state=0)
+    slow = bf.Episodes.from_arrays(np.repeat(log.contexts.reshape(500, 21), 2, axis=1))
+    for data, lingers in ((log, False), (slow, True)):
+        check = bf.LatentStateDecoder(2, effort=0.2, random_state=0).fit(data).check()
+        assert ("repeat their context" in str(check)) == lingers

@@ -120,3 +120,21 @@ def test_the_number_of_states_is_found_where_hard_labels_see_nothing():
 def test_max_states_caps_the_choice():
     log = generators.dirichlet_mdp(200, 6, 3, random_state=0).simulate(800, 21, random_state=0)
     assert Decoder(max_states=3, random_state=0).fit(log).selection_.n_states.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_dominant_context_is_no_structure(seed):
+    rng = np.random.default_rng(seed)
+    contexts = np.where(rng.random((500, 21)) < 0.7, 0, rng.integers(1, 300, (500, 21)))
+    with pytest.warns(bf.NoStructureWarning):
+        assert Decoder(random_state=0).fit(bf.Episodes.from_arrays(contexts)).n_states_ == 1
+
+
+@pytest.mark.parametrize("n_states", [5, 20])
+def test_surplus_states_are_reported_and_not_believed(n_states):
+    model = generators.dirichlet_mdp(400, 4, 3, random_state=0)
+    decoder = Decoder(n_states, effort=0.3, random_state=0)
+    with pytest.warns(UserWarning, match=f"only about 4 of the {n_states} states"):
+        decoder.fit(model.simulate(800, 21, random_state=0))
+    own = bf.misclassification_rate(model.decoding, decoder.labels_)
+    assert decoder.expected_error_ > 0.8 * own > 0

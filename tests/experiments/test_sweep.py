@@ -149,3 +149,9 @@ def test_a_dask_cluster_survives_a_killed_worker(trial, tmp_path):
 def test_bad_grids_are_named(trial, grid, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bf.sweep(trial, grid)
+
+
+def test_a_journal_knows_what_is_bound_to_the_function(trial, tmp_path):
+    run(partial(trial, fatal=8), journal=tmp_path / "journal")
+    with pytest.raises(ValueError, match="another function"):
+        run(partial(trial, fatal=9), journal=tmp_path / "journal")

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import chisquare
 
@@ -101,3 +102,15 @@ def test_bad_models_are_named(arguments, message):
 def test_bad_simulations_are_named(model, arguments, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         model.simulate(*arguments, **options)
+
+
+def test_a_labelled_policy_is_read_by_id(model):
+    model = bf.BlockMDP(model.transitions, model.decoding, action_ids=["left", "right"])
+    codes = np.arange(7) % 3 % 2
+    wanted = model.simulate(20, 5, policy=codes, random_state=0).actions
+    frame = pd.DataFrame(np.eye(2)[codes], columns=model.action_ids).iloc[::-1, ::-1]
+    for policy in (frame, frame.idxmax(axis=1)):
+        found = model.simulate(20, 5, policy=policy, random_state=0).actions
+        np.testing.assert_array_equal(found, wanted)
+    with pytest.raises(ValueError, match="each id once"):
+        model.simulate(20, 5, policy=frame[1:])

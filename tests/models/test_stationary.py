@@ -54,3 +54,23 @@ def test_occupancy_matches_simulation(form):
     log, counts = model.simulate(50_000, 6, policy=policy, random_state=0), np.zeros((9, 2))
     np.add.at(counts, log.transitions()[:2], 1 / log.n_transitions)
     assert occupancy(model, policy, episode_length=6) == pytest.approx(counts, abs=0.004)
+
+
+def double_well(n, barrier):
+    x = np.linspace(-1.5, 1.5, n)
+    energy = barrier * (x * x - 1) ** 2 + 0.3 * x
+    up, down = (np.exp(sign * np.diff(energy)).clip(max=1) / 2 for sign in (-1, 1))
+    stay = 1 - np.r_[up, 0] - np.r_[0, down]
+    chain = sp.diags_array([up, down, stay], offsets=[1, -1, 0])
+    return bf.TabularMDP(sp.csr_array(chain)), np.exp(-energy) / np.exp(-energy).sum()
+
+
+@pytest.mark.parametrize("barrier", [5, 20, 40])
+def test_a_very_metastable_chain_is_solved_exactly(barrier):
+    model, wanted = double_well(1000, barrier)
+    assert np.abs(bf.theory.stationary_distribution(model) - wanted).sum() < 1e-6
+
+
+def test_a_large_metastable_chain_warns():
+    with pytest.warns(UserWarning, match="exchange so rarely"):
+        bf.theory.stationary_distribution(double_well(2200, 17)[0])
