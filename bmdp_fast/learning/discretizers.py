@@ -5,7 +5,6 @@ fitted discretiser is one, and so is a function of the user's own.
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,7 +12,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.cluster import KMeans
-from sklearn.preprocessing import KBinsDiscretizer
 from sklearn.utils.validation import check_is_fitted
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
@@ -129,16 +127,12 @@ class QuantileDiscretizer(BaseEstimator):  # type: ignore[misc]
         """Find the quantiles of a batch of samples."""
         table, n_bins = _table(samples), check_integer("n_bins", self.n_bins, at_least=2)
         edges = np.full((table.shape[1], n_bins - 1), np.inf)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # Tied or constant values merge bins.
-            bins = KBinsDiscretizer(
-                n_bins, encode="ordinal", subsample=None, quantile_method="averaged_inverted_cdf"
-            )
-            bins.fit(table)
-        for row, found, column in zip(edges, bins.bin_edges_, table.T, strict=True):
-            inner = found[1:-1]
+        # These are KBinsDiscretizer's edges, without its warnings when tied values merge bins.
+        levels = np.linspace(0, 1, n_bins + 1)
+        for row, column in zip(edges, table.T, strict=True):
+            inner = np.unique(np.quantile(column, levels, method="averaged_inverted_cdf"))[1:-1]
             if not len(inner) and np.ptp(column):  # Two values, as of a flag, still differ.
-                inner = [(column.min() + column.max()) / 2]
+                inner = np.array([(column.min() + column.max()) / 2])
             row[: len(inner)] = inner
         n_codes = math.prod((1 + np.isfinite(edges).sum(axis=1)).tolist())
         if n_codes >= 2**31:
