@@ -163,7 +163,7 @@ LAYERS = [
     {"models"},
     {"decoding", "completion", "theory"},
     {"learning"},
-    {"persistence", "_storage"},
+    {"persistence"},
     {"experiments", "integrations", "plotting"},
     {"cli"},
 ]
