@@ -1,6 +1,7 @@
 """What every part of the package promises to the program that embeds it."""
 
 import ast
+import gc
 import multiprocessing
 import os
 import shutil
@@ -112,7 +113,10 @@ def test_blas_stays_on_one_thread_until_the_last_caller_leaves():
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
-def test_ctrl_c_stops_a_search_that_would_take_hours(n_jobs):
+def test_ctrl_c_stops_a_search_that_would_take_hours(n_jobs, request):
+    # Python discards an interrupt that lands in a collector's callback, and Hypothesis adds one.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     noise = bf.generators.dirichlet_mdp(5000, 1, 3).simulate(2000, 21, random_state=0)
     decoder, running = (
         bf.LatentStateDecoder(12, effort=1000, n_jobs=n_jobs),

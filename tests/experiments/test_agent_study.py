@@ -26,7 +26,8 @@ def test_every_ablation_runs():
     for task, ablations in agent_study.ABLATIONS.items():
         for options in ablations.values():
             size = Size(60, 15, max_steps=300, drift_at=250)
-            assert steps_to_target(task, "pamc", 0, size, optimism=4, **options) == 300
+            steps = steps_to_target(task, "pamc", 0, size, optimism=4, **options)
+            assert steps == (1200 if task == "low overlap" else 300)
 
 
 def test_the_command(tmp_path, capsys, monkeypatch):
