@@ -44,6 +44,30 @@ def deal_transitions(
 
 
 @lean_kernel
+def sort_keys(keys: Array, spare: Array, tallies: Ints, digit_bits: int) -> int:
+    """Sort by radix, a pass for each row of `tallies`, which are zero. Count the distinct keys."""
+    mask = (1 << digit_bits) - 1
+    source, target = keys, spare
+    for digit in range(len(tallies)):
+        slots, shift, start = tallies[digit], digit * digit_bits, 0
+        for position in range(len(source)):
+            slots[unsigned(signed(source[position]) >> shift & mask)] += 1
+        for value in range(len(slots)):
+            slots[value], start = start, start + slots[value]
+        for position in range(len(source)):
+            value = unsigned(signed(source[position]) >> shift & mask)
+            target[unsigned(slots[value])] = source[position]
+            slots[value] += 1
+        source, target = target, source
+    distinct, previous = 0, -1
+    for position in range(len(keys)):
+        keys[position] = source[position]
+        distinct += signed(source[position]) != previous
+        previous = signed(source[position])
+    return distinct
+
+
+@lean_kernel
 def unpack_runs(
     keys: Array,
     bucket: int,

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -35,15 +36,33 @@ def thread_map(
 ) -> list[Result]:
     """Apply `function` to the items in order. Keep each call short: Ctrl-C waits for it.
 
-    The pool lives for one call, so none is inherited by a forked child. joblib's threading
-    backend polls every 10 ms, which is longer than many of our kernels take.
+    The threads live for one call, so none is inherited by a forked child. The caller is one of
+    them, and each takes its next item itself: joblib's polling, and even a future an item, cost
+    more than many of our kernels.
     """
     items = list(items)
     n_threads = min(count_threads(n_jobs), len(items))
     if n_threads <= 1:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(n_threads) as pool:
-        return list(pool.map(function, items))
+    waiting, results = deque(enumerate(items)), {}
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    index, item = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = function(item)
+        finally:
+            waiting.clear()  # After an error or Ctrl-C, the other threads stop too.
+
+    with ThreadPoolExecutor(n_threads - 1) as pool:
+        helpers = [pool.submit(work) for _ in range(n_threads - 1)]
+        work()
+    for helper in helpers:
+        helper.result()
+    return [results[index] for index in range(len(items))]
 
 
 def spans(size: int, step: int) -> list[tuple[int, int]]:

@@ -15,6 +15,7 @@ MAX_ACTIONS = 2**16
 CHUNK = 2**19  # Rows dealt in one kernel call.
 BUCKET = 2**16  # Items in a bucket, where the limit on their number allows.
 MAX_BUCKET_BITS = 11
+MAX_DIGIT_BITS = 11
 
 
 def check_size(n_contexts: int, n_actions: int) -> None:
@@ -60,7 +61,7 @@ def count_edges(episodes: Episodes, n_jobs: int | None) -> Edges:
     action_bits = (episodes.n_actions - 1).bit_length()
     context_bits = (episodes.n_contexts - 1).bit_length()
     total_bits = action_bits + 2 * context_bits
-    # NumPy sorts 32-bit keys more than twice as fast, which is worth some extra buckets.
+    # Keys of 32 bits take half the memory and fewer passes, which is worth some extra buckets.
     narrow = total_bits - 32 <= MAX_BUCKET_BITS
     bucket_bits = max(_bucket_bits(episodes.n_transitions), (total_bits - 32) * narrow)
     bucket_bits = min(bucket_bits, total_bits)
@@ -82,10 +83,14 @@ def count_edges(episodes: Episodes, n_jobs: int | None) -> Edges:
     thread_map(lambda chunk: deal(chunk, keys), range(len(chunks)), n_jobs)
     buckets = np.flatnonzero(np.diff(bounds)).tolist()
 
+    # With NumPy's sort, counting takes three times as long on an AMD processor with AVX-512.
+    n_digits = -(-bits[2] // MAX_DIGIT_BITS)
+    digit_bits = -(-bits[2] // max(n_digits, 1))
+
     def sort(bucket: int) -> int:
         own = keys[bounds[bucket] : bounds[bucket + 1]]
-        own.sort()
-        return 1 + int(np.count_nonzero(own[1:] != own[:-1]))
+        tallies = np.zeros((n_digits, 2**digit_bits), np.int64)
+        return counting.sort_keys(own, np.empty_like(own), tallies, digit_bits)
 
     firsts = np.cumsum([0, *thread_map(sort, buckets, n_jobs)]).tolist()
     edges = _allocate(episodes.n_contexts, firsts[-1], count_type(len(keys)))

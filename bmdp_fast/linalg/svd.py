@@ -103,7 +103,9 @@ def _solve(tall: Any, rank: int, solver: str, tol: float, rng: np.random.Generat
     if 2 * size < side and (solver != "auto" or side > DENSE_SIDE):
         attempts: list[tuple[str, Callable[[], Floats]]] = [
             ("propack", lambda: _propack(tall, size, tol, rng)),
-            ("arpack", lambda: _arpack(_gram(tall), size, tol, rng)),
+            # Spare values would lie in the noise, where ARPACK is slowest, and the check finds any
+            # that it misses.
+            ("arpack", lambda: _arpack(_gram(tall), rank, tol, rng)),
             ("arpack", lambda: _arpack(_gram(tall), min(2 * size + 10, side - 1), tol / 100, rng)),
         ]
         for name, attempt in attempts[solver != "propack" :]:

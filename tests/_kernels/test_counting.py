@@ -4,7 +4,20 @@ import numpy as np
 import pytest
 
 import bmdp_fast as bf
+from bmdp_fast._kernels.counting import sort_keys
 from bmdp_fast.data import edges
+
+
+@pytest.mark.parametrize(
+    ("kind", "n_digits", "digit_bits"),
+    [(np.uint32, 0, 0), (np.uint32, 1, 3), (np.uint32, 4, 8), (np.uint64, 5, 11)],
+)
+def test_radix_sort_equals_numpys(kind, n_digits, digit_bits):
+    rng = np.random.default_rng(0)
+    keys = rng.choice(rng.integers(2 ** (n_digits * digit_bits), size=300, dtype=kind), 1000)
+    wanted, tallies = np.sort(keys), np.zeros((n_digits, 2**digit_bits), np.int64)
+    assert sort_keys(keys, np.empty_like(keys), tallies, digit_bits) == len(set(wanted))
+    np.testing.assert_array_equal(keys, wanted)
 
 
 def entries(grouped):
