@@ -5,9 +5,11 @@ help. They import the numerical code inside `run`, which keeps ``--help`` quick.
 """
 
 import argparse
+import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -29,6 +31,36 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     _one_line("warning", message)
 
 
+class _Notes(logging.Handler):
+    """Prints each message once, however many files or chunks give rise to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self.shown:
+            self.shown.add(message)
+            print(message, flush=True)
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """Show the package's warnings and notes, a line each."""
+    logger, notes = logging.getLogger("bmdp_fast"), _Notes()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            yield
+    finally:
+        logger.removeHandler(notes)
+        logger.setLevel(level)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     parser = _Parser(
@@ -43,9 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = _show_warning
+        with _reporting():
             args.run(args)
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         _one_line("error", error)

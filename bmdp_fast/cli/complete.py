@@ -1,10 +1,10 @@
 """Complete a table of rewards from the cells that were observed, with intervals."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from bmdp_fast.cli.logs import add_column_argument
+from bmdp_fast.cli.outputs import check_outputs
 
 
 def _rank(text: str) -> int | str:
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context-features", metavar="FILE", help="a table of an id and its features")
     add("--action-features", metavar="FILE", help="a table of an id and its features")
     add("--weight-power", metavar="P", type=float, help="from 0 to 1 (default: chosen)")
+    add("--no-robust", action="store_true", help="take no reward for an outlier")
     add("--coverage", metavar="C", type=float, default=0.9, help="of intervals (default: 0.9)")
     add("--no-intervals", action="store_true", help="skip the intervals, which cost extra fits")
     add("--unrevealed", action="store_true", help="write only the rows with an empty reward")
@@ -43,16 +44,17 @@ def run(args: argparse.Namespace) -> None:
     from bmdp_fast.data.writers import write_table
 
     check_number("--coverage", args.coverage, 0, 1, ends="()")
-    for path in filter(None, (args.output, args.outliers, args.save)):
-        if Path(path).resolve() == Path(args.table).resolve():
-            raise ValueError(f"Writing {path} would replace the table. Choose another name.")
+    check_outputs(args, "table")
     table = read_reward_table(args.table, columns=dict(args.columns))
     seen, unseen = table[table["reward"].notna()], table[table["reward"].isna()]
     if seen.empty:
         raise ValueError(f"{args.table} holds no reward, so there is nothing to complete.")
+    if args.unrevealed and unseen.empty:
+        raise ValueError(f"{args.table} has no row with an empty reward. Leave out --unrevealed.")
     completer = bf.RewardCompleter(
         args.rank,
         weight_power="auto" if args.weight_power is None else args.weight_power,
+        robust=False if args.no_robust else "auto",
         calibration_size=0 if args.no_intervals else 0.25,
         context_features=args.context_features and read_feature_table(args.context_features),
         action_features=args.action_features and read_feature_table(args.action_features),

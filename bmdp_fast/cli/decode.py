@@ -1,10 +1,10 @@
 """Find the latent state of every context in a log."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from bmdp_fast.cli.logs import add_log_arguments, read_log_counts
+from bmdp_fast.cli.outputs import check_outputs
 
 
 def states_argument(text: str) -> int | str:
@@ -37,8 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.plot and args.no_check:
         raise ValueError("--plot draws the model check, so leave out --no-check.")
-    if Path(args.output).resolve() == Path(args.log).resolve():
-        raise ValueError(f"Writing {args.output} would replace the log. Choose another --output.")
+    check_outputs(args, "log")
     log = read_log_counts(args)
     decoder = bf.LatentStateDecoder(
         args.states,

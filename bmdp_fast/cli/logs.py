@@ -40,9 +40,16 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("reading the log")
     group.add_argument(
-        "--terminal", metavar="ID", nargs="*", help="contexts that end an episode for good"
+        "--terminal",
+        metavar="ID",
+        nargs="*",
+        help="contexts that end an episode for good; put this after LOG",
     )
-    add_column_argument(group, "episode, step, context, action, reward, next_context or count")
+    add_column_argument(
+        group,
+        "episode, step, context, action, reward, arrival_reward, next_context, count, terminal "
+        "or done",
+    )
     group.add_argument(
         "--layout",
         choices=("auto", "lines", "sequence"),

@@ -1,10 +1,10 @@
 """Learn a policy from a log, and say how far to trust it."""
 
 import argparse
-from pathlib import Path
 
 from bmdp_fast.cli.decode import states_argument
 from bmdp_fast.cli.logs import add_log_arguments, read_log
+from bmdp_fast.cli.outputs import check_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +46,7 @@ def run(args: argparse.Namespace) -> None:
     import bmdp_fast as bf
     from bmdp_fast.data.writers import write_table
 
-    for option, path in (("--output", args.output), ("--save", args.save), ("--plot", args.plot)):
-        if path and Path(path).resolve() == Path(args.log).resolve():
-            raise ValueError(f"Writing {path} would replace the log. Choose another {option}.")
+    check_outputs(args, "log")
     result = bf.learn_policy(
         read_log(args),
         n_states=args.states,

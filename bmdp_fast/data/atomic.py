@@ -9,6 +9,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def resolve_target(path: Path) -> Path:
+    """Return the file that writing to `path` would reach, if its folder exists."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    return target
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a new file that takes the place of `path` if the block ends without an error."""
@@ -17,9 +25,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as file:
             yield file
         return
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    target = resolve_target(path)
     draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.part")
     try:
         with draft.open("xb") as file:

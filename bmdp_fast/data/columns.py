@@ -1,5 +1,6 @@
 """Which column of a table plays which role, whatever its author called it."""
 
+import logging
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +11,13 @@ from typing import Any
 # match decides, so beside "observation" a column "state" is taken for the latent truth.
 USUAL_NAMES = {
     "episode": ("episode", "trajectory traj ep eps rollout", "session sequence seq run"),
-    "step": ("step", "t timestep frame", "time", "timestamp datetime date"),
+    "step": (
+        "step",
+        "t timestep frame",
+        "timestamp datetime eventtime createdat ts",
+        "time",
+        "date",
+    ),
     "context": ("context", "observation obs", "state microstate s", "from source src"),
     "action": ("action", "act a"),
     "reward": ("reward", "rew r"),
@@ -142,6 +149,8 @@ class Schema:
     def select(self, header: Sequence[Any], origin: str) -> tuple[dict[str, int], tuple[str, ...]]:
         """Return the columns to read, and the names of those that might be the episode's."""
         roles = self.match(header, origin)
+        if self.usual:
+            _log_choice(header, roles)
         spare = tuple(
             str(name)
             for at, name in enumerate(header)
@@ -151,6 +160,15 @@ class Schema:
             and not any(plain(name) in _spellings(" ".join(self.usual[r])) for r in self.chosen)
         )
         return {role: at for role, at in roles.items() if role not in self.skipped}, spare
+
+
+def _log_choice(header: Sequence[Any], roles: dict[str, int]) -> None:
+    """Say which columns were taken, unless their names make that plain."""
+    ignored = [n for at, n in enumerate(header) if at not in roles.values() and not is_index(n)]
+    if ignored or any(plain(header[at]) != plain(role) for role, at in roles.items()):
+        taken = ", ".join(f"{role}={header[at]}" for role, at in roles.items())
+        rest = f" Ignored: {', '.join(map(str, ignored)):.200}." if ignored else ""
+        logging.getLogger(__name__).info("Columns: %s.%s", taken, rest)
 
 
 def _feature_columns(header: Sequence[Any], origin: str) -> dict[str, int]:

@@ -4,6 +4,7 @@ Ids are all integers (int64) or all text (an object array of str). Whole floats 
 since that is what a column of integers with gaps turns into.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,21 @@ def lookup(ids: Array, name: str, values: Any) -> Ints:
         return np.where((array >= 0) & (array < len(ids)), array, -1).astype(np.int32)
     codes = pd.Index(ids, dtype=ids.dtype).get_indexer(pd.Index(array.ravel(), dtype=ids.dtype))
     return codes.astype(np.int32).reshape(array.shape)
+
+
+def lookup_asked(ids: Array, name: str, values: Any) -> Ints:
+    """Do a `lookup` for a user, who is warned if the ids are of the wrong kind to be known."""
+    if hasattr(values, "context_ids"):
+        raise TypeError(f"{name} must be ids, got {type(values).__name__}. Pass its context_ids.")
+    array = as_ids(name, values)
+    if array.size and is_text(array) != is_text(ids):
+        kinds = "integers", "text"
+        warnings.warn(
+            f"{name} are {kinds[is_text(array)]}, but those fitted are {kinds[is_text(ids)]} "
+            f"({preview(ids)}). So all are answered as unknown.",
+            stacklevel=3,
+        )
+    return lookup(ids, name, array)
 
 
 def lookup_known(ids: Array, name: str, values: Any) -> Ints:

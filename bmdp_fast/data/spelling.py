@@ -24,6 +24,7 @@ _GROUPED = {
     ".": re.compile(r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?"),
     ",": re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?"),
 }
+NO_NUMBER = "is not a number like the others in its column. Correct it, or empty the cell."
 
 
 class CellError(ValueError):
@@ -139,7 +140,9 @@ def _warn_of_twins(name: str, texts: list[str]) -> None:
             return
 
 
-def parse_numbers(name: str, texts: list[str], *, semicolons: bool) -> Array:
+def parse_numbers(
+    name: str, texts: list[str], *, semicolons: bool, problem: str = NO_NUMBER
+) -> Array:
     """Return the numbers that the cells of a column spell, with NaN for a missing one.
 
     The column as a whole decides whether a comma or a point is its decimal mark.
@@ -155,11 +158,7 @@ def parse_numbers(name: str, texts: list[str], *, semicolons: bool) -> Array:
             grouped = _GROUPED[thousands].fullmatch(digits)
             digits = digits.replace(thousands, "") if grouped else "?"
         if not _NUMBER.fullmatch(digits := digits.replace(",", ".")):
-            raise CellError(
-                position,
-                f"the {name} {texts[position]!r:.40} is not a number like the others in its "
-                "column. Correct it, or empty the cell.",
-            )
+            raise CellError(position, f"the {name} {texts[position]!r:.40} {problem}")
         numbers[position] = float(digits) / (100 if cell.endswith("%") else 1)
     return numbers
 

@@ -13,6 +13,8 @@ from bmdp_fast.data.table import FILE_SHIFT, Coded, Table
 GAPS = ("error", "split", "join")
 SPLIT = 'gaps="split" (--gaps split) to cut the episode there'
 _JOIN = 'gaps="join" (--gaps join)'
+_IN_ORDER = f"If each episode's rows are in order, leave the steps out with {option('step', None)}."
+_NO_STEP = f"is no number or ISO date, such as 2024-03-31 17:05. Correct it. {_IN_ORDER}"
 _ISO_DATE = r"\s*\d{4}-\d\d-\d\d"
 
 
@@ -67,7 +69,7 @@ def _step_values(table: Table) -> tuple[Array, bool]:
     if not isinstance(column, Coded) and column.dtype.kind in "iu":
         return column.astype(np.int64, copy=False), True
     if not _are_times(table):
-        steps = table.numbers("step")
+        steps = table.numbers("step", _NO_STEP)
         bad, counting = np.isnan(steps), True
     else:
         times = column.values if isinstance(column, Coded) else column
@@ -77,7 +79,7 @@ def _step_values(table: Table) -> tuple[Array, bool]:
         times = times[column.codes] if isinstance(column, Coded) else times
         steps, bad, counting = times.view(np.int64), np.isnat(times), False
     if bad.any():
-        table.refuse(bad.argmax(), "the step is no number or ISO date. Correct it.")
+        table.refuse(bad.argmax(), f"the step {_NO_STEP}")
     return steps, counting
 
 
@@ -118,7 +120,7 @@ def refuse_repeat(table: Table, row: int) -> None:
     elif table.places[row] >> FILE_SHIFT != table.places[other] >> FILE_SHIFT:
         mend = "If each file numbers its own episodes, read them apart and add the results."
     else:
-        mend = "Delete the repeat, or give each episode an id of its own."
+        mend = f"Delete a row given twice, or give each episode an id of its own. {_IN_ORDER}"
     step = table.show("step", max(row, other))
     table.refuse(
         row, f"{_episode(table, row)} has step {step} twice; see {table.where(other)}. {mend}"
@@ -156,7 +158,8 @@ def _refuse_gap(table: Table, row: int) -> None:
     if "step" not in table.made:
         problem = (
             f"{_episode(table, row)} jumps from step {table.show('step', row - 1)} to "
-            f"{table.show('step', row)}. Pass {SPLIT}, or {_JOIN} if the steps only give the order."
+            f"{table.show('step', row)}. If the steps only give the order, as times do, pass "
+            f"{_JOIN}. If rows are missing, pass {SPLIT}."
         )
     elif "episode" in table.made:
         problem = f"a blank row comes before this one. Pass {SPLIT}, or {_JOIN} to skip it."

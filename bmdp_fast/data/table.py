@@ -13,7 +13,7 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.data import ids as vocabulary
-from bmdp_fast.data.spelling import CellError, parse_ids, parse_numbers
+from bmdp_fast.data.spelling import NO_NUMBER, CellError, parse_ids, parse_numbers
 
 # A place is a file's number, shifted by this much, plus a line or row of that file.
 FILE_SHIFT = 40
@@ -187,7 +187,7 @@ class Table:
         ids, codes = vocabulary.encode(name, values)
         return ids, codes[column.codes]
 
-    def numbers(self, role: str) -> Floats:
+    def numbers(self, role: str, problem: str = NO_NUMBER) -> Floats:
         """Return a column as finite floats, with NaN for an empty cell."""
         column = self.columns[role]
         values = column.values if isinstance(column, Coded) else column
@@ -195,7 +195,7 @@ class Table:
             column = column.compact()
             try:
                 texts = [str(value) for value in column.values]
-                values = parse_numbers(role, texts, semicolons=self.semicolons)
+                values = parse_numbers(role, texts, semicolons=self.semicolons, problem=problem)
             except CellError as error:
                 self.refuse(np.argmax(column.codes == error.position), error.problem)
         if values.dtype.kind not in "iufb":

@@ -20,7 +20,7 @@ from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded
 from bmdp_fast.data.counts import as_counts
-from bmdp_fast.data.ids import lookup, preview
+from bmdp_fast.data.ids import lookup_asked, preview
 from bmdp_fast.decoding import estimation, spectral, warm
 from bmdp_fast.decoding import flows as flow
 from bmdp_fast.decoding.check import ModelCheck, check_model, hold_out
@@ -244,7 +244,8 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         estimation.fill_empty_states(graph, labels, size, found.posteriors)
         states = labels[graph.free] - first
         if given is None:
-            order: Ints = np.argsort(-np.bincount(states, graph.visits[graph.free]), kind="stable")
+            visits = (graph.arrivals + graph.counts.starts)[graph.free]
+            order: Ints = np.argsort(-np.bincount(states, visits), kind="stable")
         else:
             order = warm.kept_numbers(given, states, size - first)
         return graph.labels(np.argsort(order)[states]), order
@@ -280,13 +281,13 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
     def predict(self, ids: ArrayLike) -> Ints:
         """Return the state of each context id, or -1 for one that was in no transition."""
         self._check_fitted()
-        codes = lookup(self.contexts_, "ids", ids)
+        codes = lookup_asked(self.contexts_, "ids", ids)
         return np.where(codes >= 0, self.labels_[codes], -1)
 
     def predict_proba(self, ids: ArrayLike) -> Floats:
         """Return each id's posterior over the states; for an unknown id, the states' shares."""
         self._check_fitted()
-        codes = lookup(self.contexts_, "ids", ids)
+        codes = lookup_asked(self.contexts_, "ids", ids)
         rows = self.posteriors_[codes].astype(np.float64)
         if (codes < 0).any():
             rows[codes < 0] = estimation.state_shares(self.posteriors_, self.labels_, self.counts_)
@@ -328,7 +329,7 @@ class LatentStateDecoder(BaseEstimator):  # type: ignore[misc]
         return check_model(self.to_frame(), other.model_, train, test, counts, rng)
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row a context: its id, state, the state's probability, and its arrivals."""
+        """Return a row a context: its id, state, the state's probability, and its visits."""
         self._check_fitted()
         counts = self.counts_
         sure = self.posteriors_[np.arange(len(self.labels_)), self.labels_]

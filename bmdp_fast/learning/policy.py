@@ -1,5 +1,6 @@
 """From a log to a policy: decode the states, complete the rewards, plan, and check the plan."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.completion.completer import RewardCompleter
 from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.ids import preview
 from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.dynamics import BlockDynamics
@@ -116,6 +118,7 @@ def learn_policy(
     (True, [])
     """
     log = _check_log(episodes)
+    _warn_of_dead_ends(log)
     if horizon is None and discount is None:
         ends = len(log.terminal_contexts)
         discount = TERMINAL_DISCOUNT if ends else max(1 - len(log) / log.n_transitions, 0)
@@ -184,6 +187,22 @@ def _check_log(episodes: Any) -> Episodes:
             f"the limit of {MAX_CELLS:,} cells. Merge or drop rare ones."
         )
     return log
+
+
+def _warn_of_dead_ends(log: Episodes) -> None:
+    """Point out contexts that end every episode that reaches them, too often for chance."""
+    sources, _, targets = log.transitions()
+    left, reached = (np.bincount(codes, minlength=log.n_contexts) for codes in (sources, targets))
+    declared = np.isin(log.context_ids, log.terminal_contexts)
+    ending = np.count_nonzero(log.lengths > 1) / log.n_transitions
+    dead = (left == 0) & (ending**reached < 1e-6 / log.n_contexts) & ~declared
+    if dead.any():
+        warnings.warn(
+            f"Episodes often reach {preview(log.context_ids[dead])} and never go on, but the plan "
+            "assumes that they do, so its values are wrong. If they end there for good, say so "
+            "with terminal_contexts= (--terminal).",
+            stacklevel=4,
+        )
 
 
 def _hold_out(

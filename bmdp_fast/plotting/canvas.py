@@ -1,5 +1,6 @@
 """What the pictures share: axes, colours, labels that stay text, and tables drawn as images."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,14 @@ def get_axes(ax: Any) -> Any:
     if not isinstance(ax, require("matplotlib.axes", "plot").Axes):
         raise TypeError(f"ax must be one Matplotlib Axes, got {type(ax).__name__}.")
     return ax
+
+
+def picture_format(path: Path) -> str:
+    """Return the format that a file's extension names."""
+    kind = path.suffix.lower().removeprefix(".") or "png"
+    if kind not in require("matplotlib.backend_bases", "plot").FigureCanvasBase.filetypes:
+        raise ValueError(f"Cannot draw {path.name}. End its name in .png, .pdf or .svg.")
+    return kind
 
 
 def expect(name: str, value: Any, attribute: str, wanted: str) -> None:

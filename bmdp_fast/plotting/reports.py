@@ -11,7 +11,7 @@ from bmdp_fast._support.extras import require
 from bmdp_fast.data.atomic import replacing
 from bmdp_fast.data.formats.files import as_path
 from bmdp_fast.plotting import rewards, states
-from bmdp_fast.plotting.canvas import BLUE, GREY, ORANGE, draw_table, expect
+from bmdp_fast.plotting.canvas import BLUE, GREY, ORANGE, draw_table, expect, picture_format
 
 MAX_ACTIONS = 3
 PANEL_INCHES = 4.8, 4.0
@@ -23,9 +23,7 @@ def _sheet(path: str | os.PathLike[str], n_rows: int, n_columns: int) -> Iterato
     size = n_columns * PANEL_INCHES[0], n_rows * PANEL_INCHES[1]
     figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
     target = as_path(path)
-    kind = target.suffix.lower().removeprefix(".") or "png"
-    if kind not in figure.canvas.get_supported_filetypes():
-        raise ValueError(f"Cannot draw {target.name}. End its name in .png, .pdf or .svg.")
+    kind = picture_format(target)
     yield figure.subplots(n_rows, n_columns, squeeze=False)
     with replacing(target) as file:
         figure.savefig(file, format=kind, dpi=120)

@@ -109,7 +109,7 @@ def reward_fit(completer: Any, *, ax: Any = None) -> Any:
     >>> cells = np.argwhere(np.random.default_rng(0).random((30, 20)) < 0.5)
     >>> completer = bf.RewardCompleter(random_state=0).fit(cells, cells.sum(axis=1))
     >>> reward_fit(completer, ax=Figure().subplots()).get_title()
-    'Fitted cells'
+    'Observed cells'
     """
     expect("completer", completer, "outliers_", FITTED)
     cells = completer._cells.take(spread(len(completer._cells.rows), MAX_POINTS))
@@ -117,14 +117,14 @@ def reward_fit(completer: Any, *, ax: Any = None) -> Any:
     completed, abstained = completer.predict(pairs), completer.predict_gated(pairs).abstained
     ax = get_axes(ax)
     for chosen, name, style in (
-        (~abstained, "completed", {"color": BLUE, "marker": "o", "linewidths": 0}),
-        (abstained, "abstained", {"color": ORANGE, "marker": "x", "linewidths": 0.8}),
+        (~abstained, "helped by completion", {"color": BLUE, "marker": "o", "linewidths": 0}),
+        (abstained, "left to its own rewards", {"color": ORANGE, "marker": "x", "linewidths": 0.8}),
     ):
         name = f"{name}: {chosen.mean():.0%}"
         ax.scatter(completed[chosen], cells.means[chosen], s=12, alpha=0.5, label=name, **style)
     middle = float(np.median(completed))
     ax.axline((middle, middle), slope=1, color=GREY, linestyle="--")
-    ax.set(xlabel="completed reward", ylabel="mean observed reward", title="Fitted cells")
+    ax.set(xlabel="completed reward", ylabel="mean observed reward", title="Observed cells")
     ax.legend(loc="upper left")
     return ax
 

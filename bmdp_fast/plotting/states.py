@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from bmdp_fast.data.ids import terminal_codes
 from bmdp_fast.plotting.canvas import (
     BLUE,
     GREY,
@@ -18,6 +19,7 @@ from bmdp_fast.plotting.canvas import (
 )
 
 MAX_PIXELS = 300
+LABEL_ROOM = 0.055  # Of an axis.
 FITTED = "a fitted LatentStateDecoder"
 
 
@@ -72,9 +74,12 @@ def count_matrix(decoder: Any, *, action: Any = None, ax: Any = None) -> Any:
     ends = np.cumsum(sizes)
     for draw in (ax.hlines, ax.vlines):
         draw(ends[:-1], 0, 1, color=ORANGE, linewidth=0.8 if len(sizes) < 12 else 0.3)
-    named = np.flatnonzero(sizes >= min(0.055, sizes.max()))
+    middles, named = ends - sizes / 2, [0]
+    for state in range(1, len(sizes)):
+        if middles[state] - middles[named[-1]] >= LABEL_ROOM:
+            named.append(state)
     for axis in (ax.xaxis, ax.yaxis):
-        set_ticks(axis, (ends - sizes / 2)[named], named)
+        set_ticks(axis, middles[named], np.array(named))
     ax.set(
         ylim=(1, 0),
         xlabel="next contexts, by state",
@@ -108,7 +113,10 @@ def latent_transitions(model: Any, *, action: Any = None, ax: Any = None) -> Any
         raise ValueError(f"model has {model.n_actions} actions. Choose one with action=.")
     table = model.transitions[0 if action is None else action_code(model.action_ids, action)]
     ax, states = get_axes(ax), np.arange(model.n_states)
-    draw_table(ax, table, states, states, "probability", cmap="Blues", vmin=0, vmax=1)
+    names = states.astype(object)
+    for code in terminal_codes(model.context_ids, model.terminal_contexts):
+        names[model.decoding[code]] = f"{model.decoding[code]} ({model.context_ids[code]})"
+    draw_table(ax, table, names, states, "probability", cmap="Blues", vmin=0, vmax=1)
     write_shares(ax, table, 1)
     title = "Latent transitions" + ("" if action is None else f", action {label(action)}")
     ax.set(xlabel="next state", ylabel="state", title=title)

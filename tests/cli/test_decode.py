@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
@@ -32,6 +34,20 @@ def test_results_can_be_stored_and_drawn(folder):
     assert (folder / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_simulated_log_serves_every_command(capsys):
+    assert run("complete episodes.csv --no-robust") == run("plan episodes.csv") == 0
+    assert "agree with the promise" in capsys.readouterr().out
+    assert len(pd.read_csv("completed.csv")) == 3 * len(pd.read_csv("policy.csv")) == 270
+
+
+def test_it_says_once_which_columns_it_took(folder, capsys):
+    rows = [f"1,2024-03-0{9 - day},{day},{day % 2},x" for day in range(9)]
+    (folder / "web.csv").write_text("\n".join(["session,created_at,time,state,page", *rows]))
+    assert run("decode web.csv --states 1 --no-check") == 0
+    line = "Columns: episode=session, step=created_at, context=state. Ignored: time, page."
+    assert capsys.readouterr().out.count(line) == 1
+
+
 def test_a_tiny_log_gets_a_warning_on_one_line(folder, capsys):
     (folder / "tiny.csv").write_text("episode,context\n0,a\n0,b\n")
     assert run("decode tiny.csv") == 0
@@ -49,6 +65,10 @@ def test_a_tiny_log_gets_a_warning_on_one_line(folder, capsys):
         ("decode episodes.csv --terminal 999", "999"),
         ("decode episodes.csv --column context=word", "word"),
         ("decode episodes.csv -o episodes.csv", "would replace the log"),
+        ("decode episodes.csv --save episodes.csv", "would replace the log"),
+        ("decode episodes.csv --save labels.csv", "would replace the --output"),
+        ("decode episodes.csv --plot states.foo", "End its name in"),
+        ("simulate --reveal 10", "--reveal"),
         ("decode episodes.csv -o nowhere/labels.csv", "nowhere"),
         ("simulate --model symmetric --states 4", "does not apply"),
         ("simulate --episodes 0", "at least 1"),
@@ -58,6 +78,7 @@ def test_bad_input_gets_one_line_and_a_failing_status(capsys, command, message):
     assert run(command) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+    assert not Path("labels.csv").exists()
 
 
 def test_a_bad_flag_gets_one_line_too(capsys):

@@ -198,3 +198,12 @@ def test_progress_is_shown_only_on_request(capsys):
 def test_bad_input_is_named(options, data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Decoder(**options).fit(data)
+
+
+def test_asking_with_the_wrong_kind_of_thing_is_pointed_out():
+    log = bf.generators.symmetric_mdp(20, random_state=0).simulate(100, 21, random_state=0)
+    decoder = bf.LatentStateDecoder(2, random_state=0).fit(log)
+    with pytest.warns(UserWarning, match="ids are text"):
+        assert decoder.predict(["1"]).tolist() == [-1]
+    with pytest.raises(TypeError, match="context_ids"):
+        decoder.predict(log)

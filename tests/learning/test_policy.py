@@ -99,3 +99,13 @@ def test_a_tiny_log_without_structure_gives_a_warning_and_a_policy():
 def test_bad_arguments(log, options, message):
     with pytest.raises(ValueError, match=message):
         bf.learn_policy(log, **options)
+
+
+def test_undeclared_ends_get_a_warning():
+    rng = np.random.default_rng(0)
+    contexts = np.column_stack([rng.integers(5, size=(100, 4)), np.full(100, 9)])
+    steps = contexts, rng.integers(2, size=(100, 4)), rng.random((100, 4))
+    with pytest.warns(UserWarning, match="often reach 9 and never go on"):
+        bf.learn_policy(bf.Episodes.from_arrays(*steps), n_states=1, random_state=0)
+    declared = bf.Episodes.from_arrays(*steps, terminal_contexts=[9])
+    assert bf.learn_policy(declared, n_states=1, random_state=0).plan.value < 4
