@@ -111,6 +111,10 @@ class Sweeper:
         self.sharpness[self.trusted] = 0
         self.total_weight = float(self.weights.sum(dtype=np.float64))
 
+    def raise_least_noise(self, variance: float) -> None:
+        """Keep the estimate of the noise at or above `variance`."""
+        self.least_noise, self.noise = max(self.least_noise, variance), max(self.noise, variance)
+
     def trust(self, positions: Ints) -> None:
         """Give these cells, and no others, their full weight however far they are from the fit."""
         self.trusted = positions

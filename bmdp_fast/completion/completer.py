@@ -30,9 +30,11 @@ from bmdp_fast.completion.pairs import (
     check_rewards,
     encode_side,
     model_codes,
+    pair_names,
     split_pairs,
 )
 from bmdp_fast.completion.propensities import check_propensity
+from bmdp_fast.completion.rare import choose_noise_floor, reward_bounds
 from bmdp_fast.completion.selection import fill_rate, fit_selection
 
 POWERS = (0.0, 0.5, 1.0)
@@ -60,7 +62,8 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     clip : float in [0, 1]
         For the weights, propensities are raised to `clip` times the share of cells observed.
     robust : bool or "auto"
-        Whether there is a sparse term. "auto" has one unless the rewards take only two values.
+        Whether there is a sparse term. "auto" has one unless the rewards take only two values,
+        or most are one value.
     calibration_size : float in [0, 1)
         The share of cells held out, in separate fits, to calibrate intervals. 0 skips them. The
         point estimate always uses all the data.
@@ -147,6 +150,7 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         ----------
         X : array or DataFrame, shape (n_rewards, 2)
             Rows of (context, action), as integers or text. A cell may appear many times.
+            Columns are known by their names from then on.
         y : array, shape (n_rewards,)
         propensity : array, shape (n_rewards,), optional
             The chance, in (0, 1], that the row's cell is observed at all. Estimated if left out.
@@ -176,6 +180,7 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             if phi is not None or psi is not None:
                 designs = map(make_design, (phi, psi), cells[:2], settings.shape)
                 settings = settings._replace(designs=tuple(designs))
+            settings = settings._replace(noise_floor=choose_noise_floor(cells, settings, rng))
             model = fit_model(cells, settings, rng)
             # Separate streams keep the point estimate the same with and without intervals.
             streams = np.random.default_rng(rng.integers(2**63)).spawn(2)
@@ -196,9 +201,10 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             warn_not_converged(
                 f"RewardCompleter stopped at max_iter={self.max_iter}. Raise max_iter or tol."
             )
+        self._bounds = reward_bounds(rewards, single_rewards)
         self.contexts_, self.actions_, self.n_features_in_ = context_ids, action_ids, 2
         self.rank_, self.weight_power_, self.noise_ = model.rank, power, model.noise_variance**0.5
-        self.n_iter_, self.converged_ = model.n_iter, model.converged
+        self.n_iter_, self.converged_, self._names = model.n_iter, model.converged, pair_names(X)
         self.outliers_ = list_outliers(
             model, cells, outliers, wild_rewards, context_ids, action_ids
         )
@@ -226,7 +232,7 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def _codes(self, X: Any) -> tuple[Ints, Ints]:
         check_is_fitted(self)
-        contexts, actions = split_pairs(X)
+        contexts, actions = split_pairs(X, self._names)
         rows = model_codes("context", self.contexts_, contexts)
         return rows, model_codes("action", self.actions_, actions)
 
@@ -239,7 +245,7 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Floats:
         """Return the completed rewards of rows of (context, action). Unknown ids are allowed."""
-        return self._predict(*self._codes(X))
+        return self._predict(*self._codes(X)).clip(*self._bounds)
 
     def predict_interval(
         self,
@@ -281,7 +287,8 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             spreads = np.sqrt(model.variance(rows, columns) + model.noise_variance)
             widths = intervals.weighted_widths(self._calibration, spreads, chances, coverage)
         rewards = self._predict(rows, columns)
-        return np.column_stack([rewards - widths, rewards + widths])
+        ends = np.column_stack([rewards - widths, rewards + widths])
+        return ends.clip(*self._bounds, out=ends, where=np.isfinite(ends))
 
     @single_threaded()
     def predict_gated(self, X: Any) -> GatedRewards:
@@ -298,7 +305,8 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         """
         codes = self._codes(X)
         fit = self._model, self._cells, self._weights
-        return learn_gate(*fit).blend(*cell_priors(*fit, *codes))
+        completed, *rest = cell_priors(*fit, *codes)
+        return learn_gate(*fit).blend(completed.clip(*self._bounds), *rest)
 
     def to_frame(self, X: Any = None, *, coverage: float = 0.9) -> pd.DataFrame:
         """Return a row for each cell in `X`, or in the whole table of up to 50 million cells.
@@ -308,11 +316,11 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         """
         check_is_fitted(self)
         contexts, actions = (
-            all_pairs(self.contexts_, self.actions_) if X is None else split_pairs(X)
+            all_pairs(self.contexts_, self.actions_) if X is None else split_pairs(X, self._names)
         )
         frame = pd.DataFrame({"context": np.asarray(contexts), "action": np.asarray(actions)})
         rows, columns = self._codes(frame)
-        frame["reward"] = self._predict(rows, columns)
+        frame["reward"] = self._predict(rows, columns).clip(*self._bounds)
         if self._calibration is not None:
             frame[["low", "high"]] = self.predict_interval(frame, coverage=coverage)
         positions, found = self._cells.find(rows, columns)

@@ -27,12 +27,17 @@ RELAX = 1.4  # Over-relaxation, used while the fit converges slowly but steadily
 
 
 class Settings(NamedTuple):
-    """What one fit needs besides its cells. `shape` includes the row and column for unknown ids."""
+    """What one fit needs besides its cells.
+
+    `shape` includes the row and column for unknown ids. `noise_floor` is the least variance of the
+    noise, over that of the cells' means.
+    """
 
     shape: tuple[int, int]
     rank: int | None = None
     solver: str = "als"
     robust: bool = True
+    noise_floor: float = 0.0
     designs: tuple[Any, Any] | None = None
     tol: float = 0.005
     max_iter: int = 500
@@ -41,12 +46,14 @@ class Settings(NamedTuple):
 
 
 def is_robust(robust: Any, rewards: Floats) -> bool:
-    """Resolve the `robust` argument. Of two values, the rarer is the signal and not an outlier."""
+    """Resolve the `robust` argument. Beside one usual value, the rest are signal, not outliers."""
     if isinstance(robust, bool | np.bool_):
         return bool(robust)
     if robust != "auto":
         raise ValueError(f"robust must be 'auto', True or False; got {robust!r}.")
-    return bool(((rewards > rewards.min()) & (rewards < rewards.max())).any())
+    sample = rewards[:: 1 + len(rewards) // 50_000]
+    mostly_one = np.mean(sample == np.median(sample)) > 0.5
+    return bool(((rewards > rewards.min()) & (rewards < rewards.max())).any() and not mostly_one)
 
 
 def reward_scale(means: Floats) -> tuple[float, float]:
@@ -81,6 +88,7 @@ def fit_model(
     start = start or _blank_model(cells, settings)
     weights = np.ones(len(cells.rows), dtype=np.float32)
     sweeper = Sweeper(cells, weights, start, settings.designs, settings.n_jobs)
+    sweeper.raise_least_noise(settings.noise_floor * float(np.var(cells.means / start.scale)))
     # The offsets take up one dimension on each side.
     room = min(int(seen.sum()) for seen in sweeper.seen) - 1
     limit = min(room, MAX_AUTOMATIC_RANK if settings.rank is None else settings.rank)

@@ -17,6 +17,7 @@ from bmdp_fast.completion.factors import RewardModel
 MIXTURE_SAMPLE = 5000
 MIXTURE_PARTS = 8
 MIXTURE_STEPS = 60
+SPIKY = 2.0
 CLEAR_GAIN = 0.75  # The blend must leave no more than this share of the variance.
 
 
@@ -62,6 +63,10 @@ def learn_gate(model: RewardModel, cells: Cells, weights: Floats) -> Gate:
     variance = max(total - own.mean(), total / 20, least)
 
     base = variances + own
+    if not model.robust and _noise_is_spiky(cells, noise):
+        # Luck would pass for real spikes. One normal gives the best linear blend for any noise.
+        misfit = max(float(np.mean(gaps - base)), variance / 20)
+        return Gate(noise, variance, np.array([misfit]), np.ones(1))
     widest = max(float(np.max(gaps, initial=0)), 4 * variance, float(base.min()))
     misfits = np.append(0, np.geomspace(np.median(base) / 8, widest, MIXTURE_PARTS - 1))
     misfits.sort()
@@ -78,6 +83,12 @@ def learn_gate(model: RewardModel, cells: Cells, weights: Floats) -> Gate:
         shares = shares * (1 / (likelihoods @ shares) @ likelihoods) + imagined
         shares /= shares.sum()
     return Gate(noise, variance, misfits, shares)
+
+
+def _noise_is_spiky(cells: Cells, noise: float) -> bool:
+    """Tell whether the squares within cells vary far more than Gaussian noise would make them."""
+    freedom = cells.counts - 1.0
+    return bool(np.sum((cells.squares / noise) ** 2) > SPIKY * (freedom @ (freedom + 2)))
 
 
 def cell_priors(

@@ -72,7 +72,7 @@ def _level_error(model: RewardModel, cells: Cells, weights: Floats, importance: 
     return mean * float(np.clip(abs(mean) / max(error, 1e-300) - 1, 0, 1))
 
 
-def _folds(size: int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
+def folds(size: int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
     """Yield disjoint sets of cells to hold out: one if it is large, more if they are small."""
     count = min(max(round(share * size), 1), size - 1, MOST_HELD_OUT)
     if count:
@@ -96,7 +96,7 @@ def hold_out(
 ) -> tuple[float, Calibration]:
     """Return the best of `powers`, and its errors on one reward of each held-out cell."""
     records = [np.empty((len(powers), 3, 0))]
-    for held in _folds(len(chances), share, rng):
+    for held in folds(len(chances), share, rng):
         train, rows, columns = cells.take(~held), cells.rows[held], cells.columns[held]
         # Every fold starts cold: a start from the full fit would have seen the held-out cells.
         unweighted = fit_model(train, settings, rng)

@@ -8,16 +8,33 @@ import pandas as pd
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import check_floats
 from bmdp_fast.completion.features import align_features
-from bmdp_fast.data.ids import encode, lookup
+from bmdp_fast.data.ids import encode, lookup, lookup_asked
 
 MAX_PAIRS = 50_000_000
+ROLES = ("context", "action")
 
 
-def split_pairs(X: Any) -> tuple[Any, Any]:
-    """Return the contexts and the actions of rows of (context, action)."""
+def pair_names(X: Any) -> Array | None:
+    """Return the names of the context's and the action's column, if `X` has names of its own."""
+    if not isinstance(X, pd.DataFrame) or X.shape[1] != 2 or set(X.columns) == set(ROLES):
+        return None
+    names = np.array(X.columns.tolist(), dtype=object)
+    if not all(isinstance(name, str) for name in names) or names[0] == names[1]:
+        return None
+    return names[::-1] if names[0] == "action" or names[1] == "context" else names
+
+
+def split_pairs(X: Any, names: Array | None = None) -> tuple[Any, Any]:
+    """Return the contexts and the actions of rows of (context, action), fitted under `names`."""
     if isinstance(X, pd.DataFrame):
-        if {"context", "action"} <= set(X.columns):
-            return X["context"], X["action"]
+        own = pair_names(X)
+        for pair in (own if names is None else names, ROLES):
+            if pair is not None and set(pair) <= set(X.columns):
+                return X[pair[0]], X[pair[1]]
+        if own is not None:
+            raise ValueError(
+                f"X has the columns {own}, but those fitted were {names}. Rename them."
+            )
         if X.shape[1] == 2:
             return X.iloc[:, 0], X.iloc[:, 1]
     else:
@@ -67,6 +84,6 @@ def encode_side(name: str, values: Any, table: Any) -> tuple[Array, Ints, Floats
 
 def model_codes(name: str, ids: Array, values: Any) -> Ints:
     """Return the codes of `values`, with unknown ids sent to the model's spare last row."""
-    codes = lookup(ids, f"The {name}s of X", values)
+    codes = lookup_asked(ids, f"The {name}s of X", values)
     codes[codes < 0] = len(ids)
     return codes

@@ -127,12 +127,16 @@ class QuantileDiscretizer(BaseEstimator):  # type: ignore[misc]
         """Find the quantiles of a batch of samples."""
         table, n_bins = _table(samples), check_integer("n_bins", self.n_bins, at_least=2)
         edges = np.full((table.shape[1], n_bins - 1), np.inf)
-        # These are KBinsDiscretizer's edges, without its warnings when tied values merge bins.
-        levels = np.linspace(0, 1, n_bins + 1)
+        # KBinsDiscretizer finds the same edges, but on tied values it merges bins and warns.
+        levels = np.linspace(0, 1, n_bins + 1)[1:-1]
         for row, column in zip(edges, table.T, strict=True):
-            inner = np.unique(np.quantile(column, levels, method="averaged_inverted_cdf"))[1:-1]
-            if not len(inner) and np.ptp(column):  # Two values, as of a flag, still differ.
-                inner = np.array([(column.min() + column.max()) / 2])
+            values = np.unique(column)
+            if len(values) <= n_bins:
+                inner = (values[:-1] + values[1:]) / 2
+            else:
+                inner = np.unique(np.quantile(column, levels, method="averaged_inverted_cdf"))
+                # Where the least value fills whole bins, it gets one to itself.
+                inner = np.unique(np.maximum(inner, values[:2].mean()))
             row[: len(inner)] = inner
         n_codes = math.prod((1 + np.isfinite(edges).sum(axis=1)).tolist())
         if n_codes >= 2**31:

@@ -18,18 +18,19 @@ class Ledger:
 
     visits: Floats  # In multiples of `unit`.
     unit: float
-    tallies: Floats  # [all or recent, count or mean or squares, cell]
+    tallies: Floats  # [all or a long or a short recent window, count or mean or squares, cell]
     levels: Floats  # Up to three distinct rewards: enough to tell whether there are only two.
     scores: Floats  # A ring of the latest standardised errors.
     n_scores: int = 0
     n_steps: int = 0
     n_rewards: int = 0
     reward_sum: float = 0.0
+    best: float = -np.inf  # The greatest reward.
 
     @classmethod
     def empty(cls, n_cells: int) -> "Ledger":
         """Return a ledger with nothing in it."""
-        return cls(np.zeros(n_cells), 1.0, np.zeros((2, 3, n_cells)), np.empty(0), np.zeros(WINDOW))
+        return cls(np.zeros(n_cells), 1.0, np.zeros((3, 3, n_cells)), np.empty(0), np.zeros(WINDOW))
 
     def record(self, cells: Ints, rewards: Floats, revealed: Floats, half_life: float) -> None:
         """Add steps, of whose `rewards` the `revealed` ones are not NaN."""
@@ -39,6 +40,7 @@ class Ledger:
         if len(revealed):
             self.n_rewards += len(revealed)
             self.reward_sum += float(revealed.sum())
+            self.best = max(self.best, float(revealed.max()))
             if len(self.levels) < 3:
                 self.levels = np.unique(np.append(self.levels, revealed))[:3]
 
@@ -48,9 +50,9 @@ class Ledger:
         self.scores[(self.n_scores + np.arange(len(scores))) % WINDOW] = scores
         self.n_scores += len(scores)
 
-    def forget(self, stale: Bools) -> None:
-        """Keep only the recent rewards, in the `stale` cells."""
-        self.tallies[0][:, stale] = self.tallies[1][:, stale]
+    def forget(self, stale: Bools, window: int) -> None:
+        """Keep only the rewards of a recent window, in the `stale` cells."""
+        self.tallies[:window, :, stale] = self.tallies[window][:, stale]
         counts, means, _ = self.tallies[0]
         self.n_rewards, self.reward_sum = int(counts.sum()), float(counts @ means)
 

@@ -30,7 +30,7 @@ from bmdp_fast.completion.propensities import (
     inverse_weights,
     observation_chance,
 )
-from bmdp_fast.learning.drift import drifted_cells
+from bmdp_fast.learning.drift import forget_drifted
 from bmdp_fast.learning.ledger import Ledger
 from bmdp_fast.learning.refit import (
     Completion,
@@ -45,7 +45,6 @@ MAX_CELLS = 10_000_000
 MAX_HISTORY = 10_000
 COVERAGE = 0.9
 CLIP = 0.1
-ENOUGH_RECENT = 200  # Rewards stay recent until there are enough to show a drift.
 HISTORY = {
     "step": int,
     "rewards": int,
@@ -82,8 +81,9 @@ class PAMC:
         For ``gate="threshold"``. "auto" is the paper's rule, applied at each refit.
     bonus : float or callable
         A number is a multiple of ``spread / sqrt(1 + count)``, where `spread` is the deviation of
-        the cell means and `count` the cell's revealed rewards. A callable gets arrays of contexts,
-        actions and counts, and returns the bonuses.
+        the cell means and `count` the cell's revealed rewards; or of the estimate's own deviation,
+        once that is smaller. It lifts no reward above the best seen. A callable gets arrays of
+        contexts, actions and counts, and returns the bonuses.
     weight_power : float in [0, 1]
         Cells are weighted by their chance of being observed, to minus this power.
     half_life : float
@@ -234,12 +234,8 @@ class PAMC:
             )
 
     def _refit(self, propensity: Floats | None) -> None:
-        ledger, drifted = self._ledger, 0.0
-        if self.detect_drift and (stale := drifted_cells(*ledger.tallies)).any():
-            ledger.forget(stale)
-            drifted = float(stale.mean())
-        if drifted or ledger.tallies[1, 0].sum() >= ENOUGH_RECENT:
-            ledger.tallies[1] = 0
+        ledger = self._ledger
+        drifted = forget_drifted(ledger, self.n_actions) if self.detect_drift else 0.0
         positions, cells = ledger.observed(self.n_actions)
         shares = ledger.shares()
         if propensity is None:
@@ -251,7 +247,7 @@ class PAMC:
         settings = Settings(
             shape=(self.n_contexts + 1, self.n_actions + 1),
             rank=None if isinstance(rank, str) else rank,
-            robust=is_robust(self.robust, ledger.levels),
+            robust=is_robust(self.robust, ledger.levels) and is_robust(self.robust, cells.means),
             tol=0.01,
         )
         weighting = Weighting("self-normalized", CLIP, len(positions) / len(shares))
@@ -276,8 +272,8 @@ class PAMC:
 
     def forget(self) -> None:
         """Discard all rewards and the completion, as when the task is known to have changed."""
-        self._ledger.tallies[1] = 0
-        self._ledger.forget(np.ones(len(self._ledger.visits), dtype=bool))
+        self._ledger.tallies[1:] = 0
+        self._ledger.forget(np.ones(len(self._ledger.visits), dtype=bool), 1)
         self._ledger.n_scores, self._completion, self._quantile = 0, None, np.inf
 
     def _averages(self, counts: Floats, means: Floats) -> Floats:
@@ -336,7 +332,7 @@ class PAMC:
         """Return the gated estimates, plus the exploration bonus where the gate abstains."""
         cells = self._cells(contexts, actions)
         flat = cells.ravel()
-        rewards, _, abstained = self._gated(flat)
+        rewards, std, abstained = self._gated(flat)
         if self.bonus and len(flat := flat[abstained]):
             counts = self._ledger.tallies[0, 0].take(flat)
             if callable(self.bonus):
@@ -345,15 +341,18 @@ class PAMC:
                 )
                 check_shape("bonus", bonuses, (), flat.shape, meaning="one for each cell given")
             else:
-                bonuses = self.bonus * self._reward_spread() / np.sqrt(1 + counts)
+                bonuses = self._bonuses(self.bonus, counts, rewards[abstained], std[abstained])
             rewards[abstained] += bonuses
         return rewards.reshape(cells.shape)[()]
 
-    def _reward_spread(self) -> float:
-        # Until two rewards have differed there is no scale, and exploring matters most.
-        if self._completion is None or len(self._ledger.levels) < 2:
-            return float(np.ptp(self._ledger.levels)) if len(self._ledger.levels) > 1 else 1.0
-        return float(np.sqrt(self._completion.gate.variance))
+    def _bonuses(self, size: float, counts: Floats, rewards: Floats, std: Floats) -> Floats:
+        levels, found = self._ledger.levels, self._completion
+        if len(levels) < 2:  # There is no scale yet, and exploring matters most.
+            return size / np.sqrt(1 + counts)
+        spread = np.sqrt(found.gate.variance) if found else np.ptp(levels) / 2
+        # Uncapped, a bonus can outweigh the cost of a step, and the agent then never finishes.
+        headroom = np.maximum(self._ledger.best - rewards, 0)
+        return np.minimum(size * np.minimum(spread / np.sqrt(1 + counts), std), headroom)
 
     def __repr__(self) -> str:
         return f"PAMC({self.n_contexts} contexts, {self.n_actions} actions, {self.n_steps} steps)"

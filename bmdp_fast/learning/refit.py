@@ -13,6 +13,7 @@ from bmdp_fast.completion.factors import RewardModel
 from bmdp_fast.completion.fitting import MAX_AUTOMATIC_RANK, Settings, fit_model, reward_scale
 from bmdp_fast.completion.gate import Gate, cell_priors, learn_gate
 from bmdp_fast.completion.holdout import Weighting
+from bmdp_fast.completion.rare import choose_noise_floor, reward_bounds
 from bmdp_fast.linalg.svd import truncated_svd
 
 
@@ -21,6 +22,7 @@ class Completion(NamedTuple):
 
     model: RewardModel  # Unweighted, for the next refit to start from.
     n_rewards_when_cold: int
+    noise_floor: float
     gate: Gate
     fitted: Floats
     completed: Floats
@@ -44,15 +46,18 @@ def complete_table(
         similar = last.n_rewards_when_cold <= n_rewards < 1.25 * last.n_rewards_when_cold
         if similar and 0.5 < rescaled < 2 and last.model.robust == settings.robust:
             start, n_rewards = last.model, last.n_rewards_when_cold
-    unweighted = fit_model(cells, settings, rng, start)
+    floor = last.noise_floor if last and start else choose_noise_floor(cells, settings, rng)
+    unweighted = fit_model(cells, settings._replace(noise_floor=floor), rng, start)
     model = weighting.apply(unweighted, cells, chances, power, settings)
     weights = weighting.weights(chances, power)
     rows, columns = np.indices([size - 1 for size in settings.shape], dtype=np.int32).reshape(2, -1)
-    tables = model.predict(rows, columns), *cell_priors(model, cells, weights, rows, columns)[:2]
+    completed, variances = cell_priors(model, cells, weights, rows, columns)[:2]
+    bounds = reward_bounds(cells.means, cells.means)
+    tables = model.predict(rows, columns).clip(*bounds), completed.clip(*bounds), variances
     gate = learn_gate(model, cells, weights)
     if not all(np.isfinite(part).all() for part in (*tables, *gate)):
         raise FloatingPointError("the completion is not finite")
-    return Completion(unweighted, n_rewards, gate, *tables)
+    return Completion(unweighted, n_rewards, floor, gate, *tables)
 
 
 def spectral_energy_rank(cells: Cells, rng: np.random.Generator) -> int:

@@ -167,6 +167,8 @@ COMPLETER = _estimator(
                 "confirmed": Numbers(np.bool_, "outliers"),
             }
         ),
+        "_bounds": floats("2", finite=False),
+        "_names": Maybe(Ids("2", vocabulary=False)),
         "_model": REWARD_MODEL,
         "_cells": _cells("cells"),
         "_weights": Numbers(np.float32, "cells", low=0),
@@ -197,13 +199,14 @@ LEDGER = Record(
     {
         "visits": floats("n*a", low=0),
         "unit": POSITIVE,
-        "tallies": floats("2 3 n*a"),
+        "tallies": floats("3 3 n*a"),
         "levels": floats("levels"),
         "scores": floats("1000", finite=False),
         "n_scores": COUNT,
         "n_steps": COUNT,
         "n_rewards": COUNT,
         "reward_sum": REAL,
+        "best": REAL,
     },
 )
 
@@ -229,6 +232,7 @@ PAMC = _estimator(
                 {
                     "model": REWARD_MODEL,
                     "n_rewards_when_cold": COUNT,
+                    "noise_floor": REAL,
                     "gate": GATE,
                     **dict.fromkeys(("fitted", "completed", "variances"), floats("n*a")),
                 },

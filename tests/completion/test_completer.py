@@ -229,3 +229,21 @@ def test_works_with_scikit_learn(problem):
 def test_bad_input(options, changes, message):
     with pytest.raises(ValueError, match=message):
         RewardCompleter(**options).fit(**{"X": [[0, 0], [1, 1]], "y": [1, 2]} | changes)
+
+
+def test_columns_are_known_by_the_names_that_were_fitted(problem):
+    data = problem()
+    frame = pd.DataFrame(data.X, columns=["user", "item"])
+    fit = quick().fit(frame, data.y)
+    for same in (frame[["item", "user"]], frame.assign(other=1), frame.set_axis([0, 1], axis=1)):
+        np.testing.assert_array_equal(fit.predict(same), fit.predict(data.X))
+    with pytest.raises(ValueError, match="those fitted were"):
+        fit.predict(frame.set_axis(["item", "shop"], axis=1))
+    flipped = quick().fit(frame[["item", "user"]].rename(columns={"item": "action"}), data.y)
+    np.testing.assert_array_equal(flipped.actions_, fit.actions_)
+
+
+def test_ids_of_the_other_kind_get_a_warning(problem):
+    data = problem()
+    with pytest.warns(UserWarning, match="are text, but those fitted are integers"):
+        assert np.isfinite(quick().fit(data.X, data.y).predict([["3", 4]])).all()

@@ -54,3 +54,16 @@ def test_other_bad_input():
         encode_batch("context", None, np.ones((4, 2)))
     with pytest.raises(ValueError, match="one integer a sample"):
         encode_batch("action", np.sqrt, np.arange(4))
+
+
+@pytest.mark.parametrize("n_values", [2, 3, 8])
+def test_a_few_distinct_values_each_get_a_bin(n_values):
+    samples = np.random.default_rng(0).geometric(0.4, 2000).clip(max=n_values)
+    assert QuantileDiscretizer(8).fit(samples)(np.arange(n_values) + 1).tolist() == [
+        *range(n_values)
+    ]
+
+
+def test_piles_at_either_end_are_told_from_the_rest():
+    samples = np.random.default_rng(0).normal(size=2000).clip(-0.5, 0.5)
+    assert len(set(QuantileDiscretizer(4).fit(samples)([-0.5, -0.4, 0.4, 0.5]))) == 4

@@ -128,18 +128,37 @@ def test_the_bonus_goes_only_where_it_abstains():
     data = steps(table(), 2000)
     counts = np.zeros(SHAPE)
     np.add.at(counts, data[:2], ~np.isnan(data[2]))
-    for bonus, wanted in (
-        (0, 0),
-        (2, 2 * table().std() / np.sqrt(1 + counts)),
-        (custom, custom(*GRID, counts)),
-    ):
+    for bonus in (0, 2, custom):
         pamc = PAMC(bonus=bonus)
         pamc.observe(*data)
-        rewards, _, abstained = pamc.predict_gated(*GRID)
+        rewards, std, abstained = pamc.predict_gated(*GRID)
         assert 0 < abstained.mean() < 1
+        if bonus is custom:
+            wanted = custom(*GRID, counts)
+        else:
+            wanted = bonus * np.minimum(table().std() / np.sqrt(1 + counts), std)
+            wanted = np.minimum(wanted, np.maximum(np.nanmax(data[2]) - rewards, 0))
         np.testing.assert_allclose(
             pamc.shaped_rewards(*GRID) - rewards, wanted * abstained, rtol=0.15
         )
+
+
+@pytest.mark.parametrize("refit_every", [2000, None])
+def test_the_bonus_never_turns_a_cost_into_a_gain(refit_every):
+    cliffs = np.where(np.random.default_rng(0).random(SHAPE) < 0.1, -100.0, -1.0)
+    pamc = run(PAMC(refit_every=refit_every), cliffs, 2, noise=0)
+    assert pamc.shaped_rewards(*GRID).max() == pytest.approx(-1, abs=0.01)
+
+
+def test_rare_clicks_are_taken_for_neither_factors_nor_spikes():
+    rng, gated, averaged = np.random.default_rng(0), PAMC(), PAMC(refit_every=None)
+    for seed in range(3):
+        contexts, actions, rewards = steps(table(), 2000, seed)
+        clicks = np.where(np.isnan(rewards), np.nan, rng.random(2000) < 0.03)
+        for pamc in (gated, averaged):
+            pamc.observe(contexts, actions, clicks)
+    rate = np.full(SHAPE, 0.03)
+    assert error(gated, rate) < error(averaged, rate) / 2
 
 
 def test_propensities_decay_with_the_half_life():
@@ -180,6 +199,15 @@ def test_recovers_after_the_rewards_change():
     )
     assert error(watchful, table(5)) < 0.25 < 0.6 < error(blind, table(5))
     assert watchful.history["drifted"].tolist() == [0] * 6 + [1] + [0] * 4
+
+
+@pytest.mark.parametrize("part", [np.s_[:, 3], np.s_[7]], ids=["an action", "a context"])
+def test_a_change_in_one_column_or_row_resets_it_alone(part):
+    after = table()
+    after[part] += 3
+    pamc = run(run(PAMC(), table(), 15), after, 15, 2)
+    assert abs((pamc.predict(*GRID) - after)[part].mean()) < 0.3
+    assert pamc.history["drifted"].max() == after[part].size / after.size
 
 
 def test_a_moved_goal_resets_only_its_cells():

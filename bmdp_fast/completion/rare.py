@@ -1,0 +1,45 @@
+"""Guards for rewards that mostly take one value, such as clicks, counts and revenue.
+
+Their noise is far from Gaussian. A few rewards that happen to share a row or a column pass for a
+factor, fitting them lowers the estimated noise, and that lets more such factors in.
+"""
+
+import numpy as np
+
+from bmdp_fast._kernels.types import Floats
+from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.fitting import ROUGH_TOL, Settings, fit_model
+from bmdp_fast.completion.holdout import folds
+
+HEAVY_TAILS = 6.0  # A kurtosis. Clicks pass it below a rate of one in eight.
+FLOORS = (1.5, 0.9, 0.0)
+FEWEST_TIES = 10
+
+
+def choose_noise_floor(cells: Cells, settings: Settings, rng: np.random.Generator) -> float:
+    """Return the `Settings.noise_floor` that best predicts held-out cells; 0 for light tails."""
+    if settings.robust or settings.rank == 0 or not (span := np.ptp(cells.means)):
+        return 0.0
+    squares = ((cells.means - cells.means.mean()) / span) ** 2
+    if np.mean(squares**2) <= HEAVY_TAILS * squares.mean() ** 2:
+        return 0.0
+    losses, rough = np.zeros(len(FLOORS)), settings._replace(tol=max(settings.tol, ROUGH_TOL / 2))
+    for held in folds(len(squares), 0.25, rng):
+        train, test = cells.take(~held), cells.take(held)
+        for at, floor in enumerate(FLOORS):
+            model = fit_model(train, rough._replace(noise_floor=floor), rng)
+            errors = (model.predict(test.rows, test.columns) - test.means) / span
+            losses[at] += errors @ errors
+    return FLOORS[int(losses.argmin())]
+
+
+def reward_bounds(rewards: Floats, one_a_cell: Floats) -> Floats:
+    """Return the least and the greatest reward where they are evidently limits, else infinities.
+
+    Only ties among different cells are evidence: a cell with no noise ties with itself.
+    """
+    ends = np.array([rewards.min(), rewards.max()])
+    ties = np.array([np.count_nonzero(one_a_cell == end) for end in ends])
+    piled = ties >= max(FEWEST_TIES, len(one_a_cell) / 10)
+    two_valued = ties.sum() == len(one_a_cell) and piled.any()
+    return np.where((piled | two_valued) & (ends[0] < ends[1]), ends, [-np.inf, np.inf])
