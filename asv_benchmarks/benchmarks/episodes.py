@@ -24,6 +24,8 @@ class Workload:
 
 
 class Simulation(Workload):
+    params = (sizes(3000, 100_000, 1_000_000),)
+
     def time_simulate(self, n_contexts: int) -> None:
         self.simulate()
 
@@ -39,6 +41,8 @@ class Simulation(Workload):
 
 
 class Counting(Workload):
+    params = Simulation.params
+
     def setup(self, n_contexts: int) -> None:
         super().setup(n_contexts)
         self.counts = self.count()

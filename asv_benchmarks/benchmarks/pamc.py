@@ -47,6 +47,27 @@ class Loop:
         self.pamc.refit()
 
 
+class Relabel:
+    """An offline log of vector observations and continuous actions."""
+
+    params = (sizes(2000, 200_000),)
+    param_names = ("n_steps",)
+
+    def setup(self, n_steps: int) -> None:
+        rng = np.random.default_rng(0)
+        observations, actions = rng.normal(size=(n_steps, 3)), rng.normal(size=(n_steps, 1))
+        rewards = np.where(rng.random(n_steps) < 0.1, observations[:, 0] * actions[:, 0], np.nan)
+        self.log = {"observations": observations, "actions": actions, "rewards": rewards}
+        self.time_discretise_and_relabel(n_steps)
+
+    def time_discretise_and_relabel(self, n_steps: int) -> None:
+        contexts = bf.KMeansDiscretizer(64, random_state=0).fit(self.log["observations"])
+        actions = bf.QuantileDiscretizer(8).fit(self.log["actions"])
+        bf.relabel_rewards(
+            self.log, context_encoder=contexts, action_encoder=actions, random_state=0
+        )
+
+
 class Gate:
     """200 contexts, 20 actions and 60,000 steps."""
 

@@ -34,6 +34,9 @@ class BlockPlanning:
     def time_discounted(self, n_contexts: int) -> None:
         bf.plan(self.model, self.rewards, discount=0.99)
 
+    def time_plan_many(self, n_contexts: int) -> None:
+        bf.plan_many(self.model, [self.rewards] * 4, discount=0.99)
+
     def time_evaluate_stochastic(self, n_contexts: int) -> None:
         bf.evaluate_policy(self.model, None, self.rewards, horizon=100)
 
@@ -55,6 +58,15 @@ class GridWalk:
 
     def evaluate(self) -> float:
         return bf.evaluate_policy(self.model, None, self.rewards, discount=0.9999)
+
+    def time_evaluate(self, side: int) -> None:
+        self.evaluate()
+
+    def peakmem_evaluate(self, side: int) -> None:
+        self.evaluate()
+
+    def time_stationary_distribution(self, side: int) -> None:
+        bf.theory.stationary_distribution(self.model)
 
     def track_speed_over_spsolve(self, side: int) -> float:
         system = sp.csc_array(sp.eye_array(side**2) - 0.9999 * self.chain)

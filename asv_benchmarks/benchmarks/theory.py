@@ -25,6 +25,27 @@ class RateFunction:
         bf.theory.rate_function(self.model, episode_length=21, policy=self.policy)
 
 
+class Design:
+    """The other questions about a model of eight states and four actions."""
+
+    params = (sizes(200, 100_000),)
+    param_names = ("n_contexts",)
+
+    def setup(self, n_contexts: int) -> None:
+        self.model = bf.generators.regular_mdp(n_contexts, 8, 4, eta=8, random_state=0)
+        bf.theory.rate_function(bf.generators.symmetric_mdp(), episode_length=2)
+
+    def time_episodes_needed(self, n_contexts: int) -> None:
+        bf.theory.episodes_needed(self.model, 0.01, episode_length=21)
+
+    def time_exploration_policy(self, n_contexts: int) -> None:
+        bf.theory.exploration_policy(self.model, episode_length=21)
+
+    def time_constants(self, n_contexts: int) -> None:
+        for name in ("regularity", "separability", "controllability", "mixing_time"):
+            getattr(bf.theory, name)(self.model)
+
+
 class EpisodesNeeded:
     """The decoder's error on a log of the advised size, over the error asked for."""
 
