@@ -1,5 +1,6 @@
 """Reading logs, tables of rewards and tables of features from files."""
 
+import io
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from bmdp_fast._support.progress import progress_bar
 from bmdp_fast.data.columns import REWARD_NAMES, Schema, log_schema
 from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.formats.blocks import extension
+from bmdp_fast.data.formats.blocks import extension, text_blocks
 from bmdp_fast.data.formats.files import LAYOUTS, file_tables, list_files, parsing
 from bmdp_fast.data.formats.memory import memory_table
 from bmdp_fast.data.frames import table_episodes
@@ -173,18 +174,22 @@ def _matrices(source: Any) -> list[Any]:
         return [source] if sp.issparse(source) else []
     if not any(map(_is_matrix, source)):
         return []
-    from scipy.io import mmread
-
     matrices = []
     for path in source:
         with parsing(path, "a matrix of counts"):
-            matrix = (
-                mmread(path, spmatrix=False) if extension(path) == ".mtx" else sp.load_npz(path)
-            )
+            matrix = _matrix_market(path) if extension(path) == ".mtx" else sp.load_npz(path)
             if hasattr(matrix, "check_format"):
                 matrix.check_format()
         matrices.append(matrix)
     return matrices
+
+
+def _matrix_market(path: Path) -> Any:
+    from scipy.io import mmread
+
+    # SciPy's parser crashes on stray text that no line end follows. The blocks hold no NUL.
+    text = b"".join([*text_blocks(path, 2**24, quoted=False), b"\n"])
+    return mmread(io.BytesIO(text), spmatrix=False)
 
 
 def numbered_tables(

@@ -208,6 +208,18 @@ def test_count_matrices(tmp_path):
         bf.read_counts(matrix, lag=2)
 
 
+def test_stray_text_in_a_matrix_market_file_does_not_crash(tmp_path):
+    path, text = (
+        tmp_path / "a.mtx",
+        "%%MatrixMarket matrix coordinate integer general\n2 2 1\n1 2 3",
+    )
+    path.write_text(text + " ")
+    assert bf.read_counts(path).n_transitions == 3
+    path.write_text(text + "\0\n")
+    with pytest.raises(ValueError, match=r"a\.mtx"):
+        bf.read_counts(path)
+
+
 def test_folders_and_lists(tmp_path):
     for name, text in {"run10.txt": "5\n6\n", "run2.txt": "1\n2\n", "_log.txt": "x\n"}.items():
         (tmp_path / name).write_text(text)
