@@ -14,6 +14,7 @@ from bmdp_fast.data.episodes import Episodes
 MAX_ACTIONS = 2**16
 CHUNK = 2**19  # Rows dealt in one kernel call.
 BUCKET = 2**16  # Items in a bucket, where the limit on their number allows.
+CLAIM = 2**25  # Bytes.
 MAX_BUCKET_BITS = 11
 MAX_DIGIT_BITS = 11
 
@@ -42,6 +43,13 @@ def frozen_edges(edges: Edges) -> Edges:
 def _allocate(n_contexts: int, size: int, counts: Any) -> Edges:
     indptr = np.zeros(n_contexts + 1, np.int64)
     return indptr, np.empty(size, np.int32), np.empty(size, np.uint16), np.empty(size, counts)
+
+
+def _claim(array: Ints, n_jobs: int | None) -> None:
+    """Have a large array's pages mapped, in short calls. Else the first deal would map them all."""
+    if array.nbytes > CLAIM:
+        pieces = np.array_split(array[:: 4096 // array.itemsize], array.nbytes // CLAIM + 1)
+        thread_map(lambda piece: piece.fill(0), pieces, n_jobs)
 
 
 def _bucket_bits(size: int) -> int:
@@ -80,6 +88,7 @@ def count_edges(episodes: Episodes, n_jobs: int | None) -> Edges:
 
     thread_map(lambda chunk: deal(chunk, keys[:0]), range(len(chunks)), n_jobs)
     bounds = _place(cursors)
+    _claim(keys, n_jobs)
     thread_map(lambda chunk: deal(chunk, keys), range(len(chunks)), n_jobs)
     buckets = np.flatnonzero(np.diff(bounds)).tolist()
 
@@ -129,6 +138,8 @@ def reverse_edges(forward: Edges, n_jobs: int | None) -> Edges:
 
     thread_map(lambda chunk: deal(chunk, rests[:0]), range(len(chunks)), n_jobs)
     bounds = _place(cursors)
+    for array in (rests, *edges[1:]):
+        _claim(array, n_jobs)
     thread_map(lambda chunk: deal(chunk, rests), range(len(chunks)), n_jobs)
 
     def order(bucket: int) -> None:

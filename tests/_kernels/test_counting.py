@@ -33,6 +33,7 @@ def entries(grouped):
 def test_counts_and_their_reverse_equal_a_plain_tally(monkeypatch, n_contexts, n_actions, n_jobs):
     monkeypatch.setattr(edges, "CHUNK", 37)
     monkeypatch.setattr(edges, "BUCKET", 16)
+    monkeypatch.setattr(edges, "CLAIM", 1000)
     rng = np.random.default_rng(n_contexts)
     pool = np.r_[0, n_contexts - 1, rng.integers(n_contexts, size=12)]
     contexts = [rng.choice(pool, length) for length in rng.integers(1, 90, 30)]
