@@ -1,5 +1,6 @@
 """The decoder beside other packages, all told the true number of states."""
 
+import warnings
 from importlib.util import find_spec
 
 import numpy as np
@@ -35,7 +36,8 @@ class Peers:
             self.cases.append((model, model.simulate(100 * rate, 21, random_state=seed)))
         self.decode = DECODERS[package]
         warm_up()
-        self.decode(self.cases[0][1][:20], 8)
+        with warnings.catch_warnings(action="ignore"):
+            self.decode(self.cases[0][1][:20], 8)
 
     def track_error(self, log: str, package: str) -> float:
         return np.mean(
