@@ -201,14 +201,14 @@ class RewardCompleter(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             warn_not_converged(
                 f"RewardCompleter stopped at max_iter={self.max_iter}. Raise max_iter or tol."
             )
-        self._bounds = reward_bounds(rewards, single_rewards)
         self.contexts_, self.actions_, self.n_features_in_ = context_ids, action_ids, 2
         self.rank_, self.weight_power_, self.noise_ = model.rank, power, model.noise_variance**0.5
-        self.n_iter_, self.converged_, self._names = model.n_iter, model.converged, pair_names(X)
+        self.n_iter_, self.converged_ = model.n_iter, model.converged
         self.outliers_ = list_outliers(
             model, cells, outliers, wild_rewards, context_ids, action_ids
         )
         self._model, self._cells, self._weights = model, cells, weighting.weights(chances, power)
+        self._names, self._bounds = pair_names(X), reward_bounds(rewards, single_rewards)
         self._spikes = cells.take(outliers.positions[outliers.confirmed])
         self._selection, self._calibration = selection, calibration if share else None
         return self

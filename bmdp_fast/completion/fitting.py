@@ -88,7 +88,8 @@ def fit_model(
     start = start or _blank_model(cells, settings)
     weights = np.ones(len(cells.rows), dtype=np.float32)
     sweeper = Sweeper(cells, weights, start, settings.designs, settings.n_jobs)
-    sweeper.raise_least_noise(settings.noise_floor * float(np.var(cells.means / start.scale)))
+    if settings.noise_floor:
+        sweeper.raise_least_noise(settings.noise_floor * float(np.var(cells.means / start.scale)))
     # The offsets take up one dimension on each side.
     room = min(int(seen.sum()) for seen in sweeper.seen) - 1
     limit = min(room, MAX_AUTOMATIC_RANK if settings.rank is None else settings.rank)
