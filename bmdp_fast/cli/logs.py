@@ -128,9 +128,9 @@ def read_log_counts(args: argparse.Namespace) -> "Episodes | Trajectories | Tran
 
 
 def _read(args: argparse.Namespace, *, counting: bool) -> Any:
-    from bmdp_fast.io.columns import VectorError
-    from bmdp_fast.io.formats.files import as_path, is_minari
     from bmdp_fast.io.readers import read_episodes
+    from bmdp_fast.tables.formats.files import as_path, is_minari
+    from bmdp_fast.tables.schema import VectorError
 
     if is_minari(as_path(args.log)):
         from bmdp_fast.integrations.minari import read_minari
@@ -160,8 +160,8 @@ def _read_vectors(args: argparse.Namespace) -> "Trajectories":
 
 def _read_counts(args: argparse.Namespace) -> "Episodes | TransitionCounts":
     """Read the log without its rewards: as episodes if it has them and is small, else as counts."""
-    from bmdp_fast.io.formats.files import list_files
     from bmdp_fast.io.readers import holds_episodes, read_counts, read_episodes
+    from bmdp_fast.tables.formats.files import list_files
 
     options = log_options(args)
     options["columns"] |= {"reward": None, "arrival_reward": None}

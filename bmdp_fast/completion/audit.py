@@ -23,7 +23,7 @@ from bmdp_fast.completion.propensities import (
     inverse_weights,
 )
 from bmdp_fast.completion.selection import fill_rate
-from bmdp_fast.data.ids import encode
+from bmdp_fast.tables.ids import encode
 
 ENERGY = 0.9
 LEVELS = (np.arange(15) + 0.5) / 15

@@ -43,7 +43,7 @@ from bmdp_fast.completion.propensities import check_propensity
 from bmdp_fast.completion.ranking import best_actions
 from bmdp_fast.completion.rare import check_bounds, reward_bounds
 from bmdp_fast.completion.selection import Selection, fill_rate, fit_selection
-from bmdp_fast.data.ids import as_ids, encode, lookup, preview, union
+from bmdp_fast.tables.ids import as_ids, encode, lookup, preview, union
 
 POWERS = (0.0, 0.5, 1.0)
 

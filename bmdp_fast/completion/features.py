@@ -22,8 +22,8 @@ from bmdp_fast._kernels.als import cell_sums
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas, check_floats
 from bmdp_fast.completion.text import without_text
-from bmdp_fast.data.ids import encode, is_text, lookup, preview
 from bmdp_fast.linalg.conjugate import rough_solve
+from bmdp_fast.tables.ids import encode, is_text, lookup, preview
 
 STEPS_PER_SWEEP = 5
 SOLVE_TOL = 0.05

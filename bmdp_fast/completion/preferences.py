@@ -31,7 +31,7 @@ from bmdp_fast.completion.segments import (
     read_segments,
 )
 from bmdp_fast.completion.utilities import fit_utilities
-from bmdp_fast.data.ids import as_ids
+from bmdp_fast.tables.ids import as_ids
 
 CLIP = 0.1
 CANDIDATES = 20_000

@@ -20,7 +20,7 @@ from bmdp_fast._support.arguments import (
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.completion.admm import HUBER, Iterate, Observed, Outcome, denoise, pursue
-from bmdp_fast.data.ids import preview
+from bmdp_fast.tables.ids import preview
 
 FEWEST_FOR_NOISE = 5  # With fewer rows or columns, noise cannot be told from structure.
 

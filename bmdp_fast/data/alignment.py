@@ -7,8 +7,8 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast.data.counts import TransitionCounts, entries_of
-from bmdp_fast.data.ids import as_ids, lookup, preview
 from bmdp_fast.data.labelled import Labelled, terminals_of
+from bmdp_fast.tables.ids import as_ids, lookup, preview
 
 
 def recode(

@@ -18,11 +18,11 @@ from bmdp_fast._support.arguments import (
     first_offender,
 )
 from bmdp_fast._support.seeds import Seed, as_generator
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.edges import check_size, count_edges, count_type
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled
-from bmdp_fast.data.labels import by_labels
+from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.labels import by_labels
 
 
 class TransitionCounts(Labelled):

@@ -16,10 +16,10 @@ from bmdp_fast._support.arguments import (
     first_offender,
 )
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.draws import content_draws, independent_draws
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.data.sequences import check_flags, episode_fields, final_contexts
+from bmdp_fast.tables import ids as vocabulary
 
 STEPS = ("actions", "rewards", "action_probabilities")  # The fields with an entry per transition.
 

@@ -2,7 +2,7 @@
 
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.frozen import Frozen
-from bmdp_fast.data.ids import terminal_codes
+from bmdp_fast.tables.ids import terminal_codes
 
 
 class Labelled(Frozen):

@@ -14,7 +14,7 @@ from bmdp_fast._support.arguments import (
     check_integer,
     check_shape,
 )
-from bmdp_fast.data import ids as vocabulary
+from bmdp_fast.tables import ids as vocabulary
 
 
 def episode_fields(

@@ -8,9 +8,9 @@ from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.arguments import as_array
 from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.threads import spans
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes, revised
 from bmdp_fast.data.sequences import check_flags, count_steps
+from bmdp_fast.tables import ids as vocabulary
 
 CHUNK = 2**20  # Numbers that are read at a time, so that a mapped file is never loaded whole.
 

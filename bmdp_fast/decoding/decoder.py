@@ -25,7 +25,6 @@ from bmdp_fast._support.threads import count_threads, single_threaded, threads_f
 from bmdp_fast._support.warnings import NoStructureWarning as NoStructureWarning
 from bmdp_fast.data.alignment import known_entries
 from bmdp_fast.data.counts import as_counts
-from bmdp_fast.data.ids import lookup_asked, preview
 from bmdp_fast.data.splitting import split_counts
 from bmdp_fast.decoding import estimation, spectral, warm
 from bmdp_fast.decoding.check import ModelCheck, check_model, describe_fit, describe_states
@@ -39,6 +38,7 @@ from bmdp_fast.decoding.sharded import AnyGraph, ShardedGraph
 from bmdp_fast.decoding.totals import Counted, CountTotals, arrivals_of, whole_counts
 from bmdp_fast.linalg.svd import SOLVERS
 from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.tables.ids import lookup_asked, preview
 
 CLOSE_ENOUGH = 0.99  # The check's refit stops at this share of the decoder's own log-likelihood.
 MANY_ACTIONS = 16  # Beyond these, an action's effect is too hard to guess for a start.

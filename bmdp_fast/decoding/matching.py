@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 
 from bmdp_fast._kernels.types import Ints
 from bmdp_fast._support.arguments import check_shape
-from bmdp_fast.data.ids import as_ids, encode, is_text
+from bmdp_fast.tables.ids import as_ids, encode, is_text
 
 
 def overlaps(rows: Ints, columns: Ints, shape: tuple[int, int]) -> Ints:

@@ -10,11 +10,11 @@ from scipy.optimize import linear_sum_assignment
 from bmdp_fast._kernels.types import Ints
 from bmdp_fast._kernels.vectors import padded
 from bmdp_fast._support.arguments import check_codes, check_shape
-from bmdp_fast.data.ids import lookup, preview
 from bmdp_fast.decoding.descent import best_states, score_table
 from bmdp_fast.decoding.graph import Contexts, Graph
 from bmdp_fast.decoding.matching import overlaps
 from bmdp_fast.decoding.solution import IMPOSSIBLE
+from bmdp_fast.tables.ids import lookup, preview
 
 SPREAD_ROUNDS = 3
 

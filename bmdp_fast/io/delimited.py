@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bmdp_fast.io.spelling import escape
+from bmdp_fast.tables.spelling import escape
 
 ROWS_PER_BLOCK = 50_000
 TEXT = pa.large_string()

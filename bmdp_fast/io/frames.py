@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes, revised
 from bmdp_fast.data.sequences import close_episodes, final_contexts
-from bmdp_fast.io.columns import option
-from bmdp_fast.io.formats.memory import memory_table
 from bmdp_fast.io.links import Links, is_marked, link_rows, whole_transitions
 from bmdp_fast.io.options import NUMBERS, Options
-from bmdp_fast.io.spelling import as_integers, warn_of_ids
 from bmdp_fast.io.steps import BANDIT, number_rows, sort_rows
-from bmdp_fast.io.table import Table
+from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.formats.memory import memory_table
+from bmdp_fast.tables.schema import option
+from bmdp_fast.tables.spelling import as_integers, warn_of_ids
+from bmdp_fast.tables.table import Table
 
 
 def frame_episodes(frame: Any, **choices: Any) -> Episodes:

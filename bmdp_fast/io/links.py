@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools
-from bmdp_fast.io.columns import FLAGS, option
 from bmdp_fast.io.options import Options
-from bmdp_fast.io.spelling import NULLS
 from bmdp_fast.io.steps import Ordered, name_episode
-from bmdp_fast.io.table import Table
+from bmdp_fast.tables.schema import FLAGS, option
+from bmdp_fast.tables.spelling import NULLS
+from bmdp_fast.tables.table import Table
 
 _SPLIT = 'gaps="split" (--gaps split) to cut the episode there'
 _JOIN = 'gaps="join" (--gaps join)'

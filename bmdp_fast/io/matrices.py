@@ -10,12 +10,12 @@ import pandas as pd
 import scipy.sparse as sp
 
 from bmdp_fast.data.counts import TransitionCounts
-from bmdp_fast.data.labels import is_unlabelled, without_totals
-from bmdp_fast.io.columns import Schema
-from bmdp_fast.io.formats.blocks import extension, parsing, text_blocks
-from bmdp_fast.io.formats.files import whole_table
-from bmdp_fast.io.spelling import as_integers, unescape
-from bmdp_fast.io.table import Source, Table
+from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
+from bmdp_fast.tables.formats.files import whole_table
+from bmdp_fast.tables.labels import is_unlabelled, without_totals
+from bmdp_fast.tables.schema import Schema
+from bmdp_fast.tables.spelling import as_integers, unescape
+from bmdp_fast.tables.table import Source, Table
 
 # Each context costs memory even if it has no count, so few counts cannot justify more than this.
 MAX_EMPTY_CONTEXTS = 10**7

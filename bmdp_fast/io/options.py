@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from bmdp_fast._support.arguments import check_choice, check_integer
-from bmdp_fast.io.columns import USUAL_NAMES, Schema
+from bmdp_fast.tables.schema import USUAL_NAMES, Schema
 
 GAPS = ("error", "split", "join")
 LAYOUTS = ("auto", "lines", "sequence", "wide", "bandit", "matrix")

@@ -15,16 +15,10 @@ from bmdp_fast._support.arguments import as_pandas, check_integer
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.io.columns import REWARD_NAMES, Schema
-from bmdp_fast.io.formats.files import file_tables, list_files, no_rows, whole_table
-from bmdp_fast.io.formats.memory import memory_table
 from bmdp_fast.io.frames import table_episodes
 from bmdp_fast.io.matrices import labelled_rows, read_matrices
 from bmdp_fast.io.options import Columns, Options
-from bmdp_fast.io.shapes import MatrixError
-from bmdp_fast.io.spelling import warn_of_ids
 from bmdp_fast.io.steps import number_rows
-from bmdp_fast.io.table import Source, Table, join_tables
 from bmdp_fast.io.tallies import (
     add_all,
     are_loose,
@@ -33,6 +27,12 @@ from bmdp_fast.io.tallies import (
     with_one_kind_of_id,
     with_terminals,
 )
+from bmdp_fast.tables.formats.files import file_tables, list_files, no_rows, whole_table
+from bmdp_fast.tables.formats.memory import memory_table
+from bmdp_fast.tables.schema import REWARD_NAMES, Schema
+from bmdp_fast.tables.shapes import MatrixError
+from bmdp_fast.tables.spelling import warn_of_ids
+from bmdp_fast.tables.table import Source, Table, join_tables
 
 Location = str | os.PathLike[str]
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bmdp_fast._kernels.types import Array, Ints
-from bmdp_fast.io.columns import FLAGS, is_time, option
 from bmdp_fast.io.options import Options
-from bmdp_fast.io.table import FILE_SHIFT, Table
-from bmdp_fast.io.times import IN_ORDER, NO_STEP, read_times
+from bmdp_fast.tables.schema import FLAGS, is_time, option
+from bmdp_fast.tables.table import FILE_SHIFT, Table
+from bmdp_fast.tables.times import IN_ORDER, NO_STEP, read_times
 
 BANDIT = 'layout="bandit" (--layout bandit)'
 # In a column named for time, numbers this large are Unix times or dates such as 20240331.

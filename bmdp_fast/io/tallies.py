@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from bmdp_fast._kernels.types import Array
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.counts import (
     TransitionCounts,
     counts_from_codes,
@@ -25,13 +24,14 @@ from bmdp_fast.data.counts import (
     stacked_of,
 )
 from bmdp_fast.data.episodes import episodes_from_codes
-from bmdp_fast.io.columns import option
 from bmdp_fast.io.frames import acting_rows, chain_rows, spell_like
 from bmdp_fast.io.links import Links, is_marked, link_rows, plain_links, whole_transitions
 from bmdp_fast.io.options import Options
-from bmdp_fast.io.spelling import warn_of_ids
 from bmdp_fast.io.steps import refuse_repeat, sort_rows
-from bmdp_fast.io.table import Coded, Table, check_alike, join_tables
+from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.schema import option
+from bmdp_fast.tables.spelling import warn_of_ids
+from bmdp_fast.tables.table import Coded, Table, check_alike, join_tables
 
 _OPENS, _CLOSES = 1, 2
 _WEIGHT = re.compile(r"(?i)weights?|p|prob.*")

@@ -15,7 +15,10 @@ import numpy as np
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import as_pandas, check_choice
 from bmdp_fast.data.trajectories import Trajectories, trajectories_from_rows
-from bmdp_fast.io.columns import (
+from bmdp_fast.io.frames import table_episodes
+from bmdp_fast.io.options import Columns, Options
+from bmdp_fast.io.readers import Location, whole_log
+from bmdp_fast.tables.schema import (
     USUAL_NAMES,
     Schema,
     is_index,
@@ -24,10 +27,7 @@ from bmdp_fast.io.columns import (
     plain,
     role_of,
 )
-from bmdp_fast.io.frames import table_episodes
-from bmdp_fast.io.options import Columns, Options
-from bmdp_fast.io.readers import Location, whole_log
-from bmdp_fast.io.table import Coded, Table
+from bmdp_fast.tables.table import Coded, Table
 
 
 def read_trajectories(

@@ -14,8 +14,8 @@ import pandas as pd
 
 from bmdp_fast._support.atomic import replacing
 from bmdp_fast.io.delimited import write_delimited
-from bmdp_fast.io.formats.blocks import extension
-from bmdp_fast.io.formats.files import JSON, PARQUET, as_path
+from bmdp_fast.tables.formats.blocks import extension
+from bmdp_fast.tables.formats.files import JSON, PARQUET, as_path
 
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),

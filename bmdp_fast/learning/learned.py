@@ -8,12 +8,12 @@ import pandas as pd
 from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.notebook import Bundle, bundle
-from bmdp_fast.data.ids import as_contexts, lookup_asked, terminal_codes
 from bmdp_fast.encoding.layers import LayeredEncoder
 from bmdp_fast.encoding.temporal import TemporalEncoder
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP
 from bmdp_fast.planning.plans import Plan, stage_of, with_rounding
+from bmdp_fast.tables.ids import as_contexts, lookup_asked, terminal_codes
 
 
 class LearnedPolicy(Frozen):

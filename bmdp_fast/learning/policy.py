@@ -12,7 +12,6 @@ from bmdp_fast._support.arguments import check_choice, check_integer, check_numb
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.episodes import Episodes, endings_of, ends_anywhere
-from bmdp_fast.data.ids import preview
 from bmdp_fast.data.splitting import split_pieces
 from bmdp_fast.data.steps import steps_of
 from bmdp_fast.data.trajectories import Trajectories
@@ -33,6 +32,7 @@ from bmdp_fast.planning.planner import plan
 from bmdp_fast.planning.plans import Plan, idles, make_plan, with_verdict
 from bmdp_fast.planning.rewards import fit_rewards, return_range
 from bmdp_fast.planning.support import Support
+from bmdp_fast.tables.ids import preview
 
 STANDARD_ERRORS = 2.0  # A smaller promise is within the noise.
 BOLDER = (0.5, 0.25, 0.125)  # Shares of the pessimism, for a plan that it keeps from any goal.

@@ -25,9 +25,9 @@ from bmdp_fast._support.arguments import (
 )
 from bmdp_fast._support.seeds import Seed
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.ids import check_vocabulary, terminal_codes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.models.simulation import simulate
+from bmdp_fast.tables.ids import check_vocabulary, terminal_codes
 
 
 class BlockMDP(Labelled):

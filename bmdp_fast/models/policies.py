@@ -13,7 +13,7 @@ from bmdp_fast._support.arguments import (
     check_shape,
 )
 from bmdp_fast.data.alignment import aligned
-from bmdp_fast.data.ids import lookup_known
+from bmdp_fast.tables.ids import lookup_known
 
 
 def _by_id(policy: pd.Series | pd.DataFrame, model: Any) -> Array:

@@ -13,10 +13,10 @@ from bmdp_fast._support.threads import single_threaded, spans
 from bmdp_fast.data.alignment import known_entries
 from bmdp_fast.data.counts import TransitionCounts, as_counts
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.ids import as_contexts, lookup, lookup_known
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.data.steps import first_contexts, steps_of
 from bmdp_fast.models.smoothing import MAX_TUNING, Pooled, Weights, learn_weights, mix, state_deltas
+from bmdp_fast.tables.ids import as_contexts, lookup, lookup_known
 
 MAX_CELLS = 50_000_000  # Of contexts x actions, of actions x states^2, and of one prediction.
 BATCH = 2**22  # Probabilities that `predict` holds at a time.

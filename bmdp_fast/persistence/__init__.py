@@ -14,9 +14,9 @@ from typing import Any
 
 from bmdp_fast import __version__
 from bmdp_fast._support.atomic import replacing
-from bmdp_fast.io.formats.files import as_path
 from bmdp_fast.persistence import encoders, estimators, values
 from bmdp_fast.persistence.archive import FORMAT, Archive
+from bmdp_fast.tables.formats.files import as_path
 
 __all__ = ["load", "save"]
 

@@ -16,8 +16,8 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array
 from bmdp_fast._support.arguments import check_range
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.persistence.archive import Archive
+from bmdp_fast.tables import ids as vocabulary
 
 
 class Field(Protocol):

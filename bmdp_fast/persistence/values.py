@@ -7,7 +7,6 @@ import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import check_distributions, check_range, check_shape
 from bmdp_fast.data.counts import entries_of
-from bmdp_fast.data.ids import terminal_codes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.trajectories import continuous_actions
 from bmdp_fast.models.smoothed_mdp import pooled_counts, smooth
@@ -32,6 +31,7 @@ from bmdp_fast.persistence.fields import (
     counts,
     floats,
 )
+from bmdp_fast.tables.ids import terminal_codes
 
 
 def _from_codes(owner: Any, values: dict[str, Any]) -> Any:

@@ -12,7 +12,6 @@ from bmdp_fast._support.notebook import Bundle, bundle
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.episodes import Episodes, revised
-from bmdp_fast.data.ids import lookup_known
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.data.steps import first_contexts, steps_of
 from bmdp_fast.data.trajectories import Trajectories
@@ -33,6 +32,7 @@ from bmdp_fast.planning.importance import importance_sampling
 from bmdp_fast.planning.objective import log_criterion
 from bmdp_fast.planning.plans import Plan, describe_criterion
 from bmdp_fast.planning.rewards import return_range, shrunk_means
+from bmdp_fast.tables.ids import lookup_known
 
 MAX_TERMINALS = 128
 

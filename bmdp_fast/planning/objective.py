@@ -18,10 +18,10 @@ from bmdp_fast._support.arguments import (
 from bmdp_fast._support.frozen import read_only
 from bmdp_fast.data.alignment import aligned
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.ids import preview
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.models.dynamics import Model
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
+from bmdp_fast.tables.ids import preview
 
 MAX_DISCOUNT = 1 - 1e-9  # Beyond it, rounding decides between actions.
 TERMINAL_DISCOUNT = 0.999

@@ -12,12 +12,12 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.notebook import Bundle, bundle
-from bmdp_fast.data.ids import as_contexts, lookup_known, terminal_codes
 from bmdp_fast.models.dynamics import Dynamics
 from bmdp_fast.planning.bellman import Optimum, endless_share, returns, step_decisions
 from bmdp_fast.planning.held_out import Verdict
 from bmdp_fast.planning.objective import Objective, can_end
 from bmdp_fast.planning.support import Support
+from bmdp_fast.tables.ids import as_contexts, lookup_known, terminal_codes
 
 FORMAT_1_ERRORS = 2.3  # Files of format 1 hold a ten-fold jackknife's error, and no interval.
 MATERIAL = 0.1  # The share of the promised gain over the log that may be missing.

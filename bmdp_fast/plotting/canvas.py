@@ -7,7 +7,7 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.extras import require
-from bmdp_fast.data.ids import lookup_known
+from bmdp_fast.tables.ids import lookup_known
 
 # Told apart with any common colour blindness.
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"

@@ -15,9 +15,9 @@ from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.arguments import check_codes, check_integer
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.ids import lookup, preview
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.occupancy import check_block_mdp, policy_stages, state_chain, state_totals
+from bmdp_fast.tables.ids import lookup, preview
 from bmdp_fast.theory.behaviour import terminal_states
 
 ROUNDING = 1e-13  # Eigenvalues within this of 0, or of the unit circle, are taken to be there.

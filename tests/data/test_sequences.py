@@ -6,7 +6,7 @@ import pytest
 
 import bmdp_fast as bf
 from bmdp_fast.data.episodes import endings_of
-from bmdp_fast.data.ids import as_contexts, end_id
+from bmdp_fast.tables.ids import as_contexts, end_id
 
 from_arrays = bf.Episodes.from_arrays
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import bmdp_fast as bf
-from bmdp_fast.io.formats import blocks
+from bmdp_fast.tables.formats import blocks
 
 
 @pytest.fixture(autouse=True)

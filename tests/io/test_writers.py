@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bmdp_fast as bf
-from bmdp_fast.io.spelling import escape, unescape
 from bmdp_fast.io.writers import write_table
+from bmdp_fast.tables.spelling import escape, unescape
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 awkward = st.text("ab'\"=+-@#,;\t\n\r é$0", min_size=1, max_size=4)

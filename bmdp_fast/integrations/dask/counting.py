@@ -16,13 +16,13 @@ from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.extras import require
 from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.integrations.dask.tasks import compute, task, tree
-from bmdp_fast.io.formats.files import list_files, no_rows
-from bmdp_fast.io.formats.memory import memory_table
 from bmdp_fast.io.options import Options
 from bmdp_fast.io.readers import CHUNK_SIZE, numbered_tables
 from bmdp_fast.io.steps import number_rows
-from bmdp_fast.io.table import FILE_SHIFT, Source, Table
 from bmdp_fast.io.tallies import Tally, add_all, finish, tally_piece, with_one_kind_of_id
+from bmdp_fast.tables.formats.files import list_files, no_rows
+from bmdp_fast.tables.formats.memory import memory_table
+from bmdp_fast.tables.table import FILE_SHIFT, Source, Table
 
 
 def count_transitions(

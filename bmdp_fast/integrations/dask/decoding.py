@@ -11,7 +11,6 @@ from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.seeds import Seed
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.edges import check_size
 from bmdp_fast.decoding.decoder import LatentStateDecoder, check_parameters
 from bmdp_fast.decoding.lingering import unexplained_repeats
@@ -20,7 +19,8 @@ from bmdp_fast.integrations.dask import pieces, reading
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task, tree
 from bmdp_fast.io.frames import spell_like
 from bmdp_fast.io.options import Options
-from bmdp_fast.io.spelling import warn_of_ids
+from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.spelling import warn_of_ids
 
 ROWS_PER_SHARD = 0.25  # Ends of runs that one task finishes, for each edge that a shard holds.
 

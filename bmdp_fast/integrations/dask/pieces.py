@@ -9,10 +9,10 @@ import scipy.sparse as sp
 
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Array, Ints
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.counts import TransitionCounts, edges_of
 from bmdp_fast.data.edges import count_type, frozen_edges, reverse_edges
 from bmdp_fast.decoding.shard import Shard, as_shard
+from bmdp_fast.tables import ids as vocabulary
 
 BIN_BITS = 16  # Shards are cut between so many bits' worth of equal ranges of codes.
 

@@ -12,15 +12,15 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.integrations.dask import counting
 from bmdp_fast.integrations.dask.pieces import Piece, as_piece
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task
-from bmdp_fast.io.formats.files import no_rows
 from bmdp_fast.io.options import Options
-from bmdp_fast.io.table import Coded, Source, Table, check_alike, join_tables
 from bmdp_fast.io.tallies import MixedIdsError, Tally, are_loose, finish
+from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.formats.files import no_rows
+from bmdp_fast.tables.table import Coded, Source, Table, check_alike, join_tables
 
 CHUNK_SIZE = 2**22  # Rows. Larger chunks than a single process reads save merging their counts.
 

@@ -12,7 +12,6 @@ from bmdp_fast._support.notebook import Bundle, bundle
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast._support.threads import single_threaded
-from bmdp_fast.data import ids as vocabulary
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.encoding.layers import noise_scaling
@@ -22,6 +21,7 @@ from bmdp_fast.learning.online.pooled import PooledExplorer
 from bmdp_fast.learning.online.record import Played, Record
 from bmdp_fast.learning.policy import learn_policy
 from bmdp_fast.planning.plans import Plan
+from bmdp_fast.tables import ids as vocabulary
 
 RANDOM_EPISODES = 10  # Per action, before the first plan, and at most a tenth of the budget.
 

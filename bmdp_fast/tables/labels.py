@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from bmdp_fast._kernels.types import Array
 from bmdp_fast._support.arguments import as_array, as_pandas
-from bmdp_fast.data import ids as vocabulary
+from bmdp_fast.tables import ids as vocabulary
 
 _TOTALS = ("all", "total", "totals", "grand total", "sum")
 

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from bmdp_fast.io.columns import ID_ROLES, Schema, role_of
-from bmdp_fast.io.formats.blocks import parsing
-from bmdp_fast.io.formats.headers import UNIT, Header, is_comment
-from bmdp_fast.io.formats.memory import make_table
-from bmdp_fast.io.table import Column, Source, Table, coded_text
+from bmdp_fast.tables.formats.blocks import parsing
+from bmdp_fast.tables.formats.headers import UNIT, Header, is_comment
+from bmdp_fast.tables.formats.memory import make_table
+from bmdp_fast.tables.schema import ID_ROLES, Schema, role_of
+from bmdp_fast.tables.table import Column, Source, Table, coded_text
 
 
 def delimited_tables(

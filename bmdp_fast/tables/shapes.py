@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from bmdp_fast.io.columns import Schema, is_index, plain, role_of, step_series
-from bmdp_fast.io.spelling import NULLS
-from bmdp_fast.io.table import Table, join_columns, padded
+from bmdp_fast.tables.schema import Schema, is_index, plain, role_of, step_series
+from bmdp_fast.tables.spelling import NULLS
+from bmdp_fast.tables.table import Table, join_columns, padded
 
 
 class MatrixError(ValueError):

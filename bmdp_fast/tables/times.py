@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Ints
-from bmdp_fast.io.columns import MONTHS, option
-from bmdp_fast.io.table import Coded, Table
+from bmdp_fast.tables.schema import MONTHS, option
+from bmdp_fast.tables.table import Coded, Table
 
 IN_ORDER = f"If each episode's rows are in order, leave the steps out with {option('step', None)}."
 NO_STEP = f"is no number or date, such as 2024-03-31 17:05. Correct it. {IN_ORDER}"

@@ -8,11 +8,10 @@ from dataclasses import replace
 from itertools import chain
 
 from bmdp_fast._support.extras import require
-from bmdp_fast.io.columns import Schema, VectorError
-from bmdp_fast.io.formats import blocks as text_files
-from bmdp_fast.io.formats.blocks import extension, parsing, text_blocks
-from bmdp_fast.io.formats.delimited import delimited_tables
-from bmdp_fast.io.formats.headers import (
+from bmdp_fast.tables.formats import blocks as text_files
+from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
+from bmdp_fast.tables.formats.delimited import delimited_tables
+from bmdp_fast.tables.formats.headers import (
     Header,
     content_lines,
     data_above,
@@ -22,9 +21,10 @@ from bmdp_fast.io.formats.headers import (
     named_header,
     split_cells,
 )
-from bmdp_fast.io.formats.lines import guess_layout, line_tables, sequence_tables, split_lines
-from bmdp_fast.io.shapes import MatrixError, guess_shape
-from bmdp_fast.io.table import Source, Table
+from bmdp_fast.tables.formats.lines import guess_layout, line_tables, sequence_tables, split_lines
+from bmdp_fast.tables.schema import Schema, VectorError
+from bmdp_fast.tables.shapes import MatrixError, guess_shape
+from bmdp_fast.tables.table import Source, Table
 
 TABULAR, EXCEL = (".csv", ".tsv"), (".xlsx", ".xlsm")
 _NAMES_HINT = "If it has no header, name its columns in order with names=[...] (--names a,b,c)."

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Ints
-from bmdp_fast.io.formats.headers import content_lines, is_comment, is_number, split_cells
-from bmdp_fast.io.table import FILE_SHIFT, Coded, Source, Table, coded_text
+from bmdp_fast.tables.formats.headers import content_lines, is_comment, is_number, split_cells
+from bmdp_fast.tables.table import FILE_SHIFT, Coded, Source, Table, coded_text
 
 MAX_TABLE_WIDTH = 6
 _SEVERAL = re.compile(r"\S\s+\S|[0-9][,;][0-9]+[,;]")

@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
-from bmdp_fast.data import ids as vocabulary
-from bmdp_fast.io.columns import AS_VECTORS, option, role_of
-from bmdp_fast.io.spelling import (
+from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.schema import AS_VECTORS, option, role_of
+from bmdp_fast.tables.spelling import (
     EMPTY_THEM,
     NO_NUMBER,
     NULLS,

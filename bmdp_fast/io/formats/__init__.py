@@ -1,1 +1,0 @@
-"""One module a kind of source, each of which yields `Table`s."""
