@@ -25,11 +25,8 @@ def content_draws(episodes: "Episodes", seed: int) -> Floats:
     return draws
 
 
-def independent_draws(episodes: "Episodes", rng: np.random.Generator) -> Floats:
-    """Return a uniform number per episode, with identical episodes drawing apart.
-
-    Short episodes repeat by chance. Kept together, whole actions would fall on one side.
-    """
+def content_order(episodes: "Episodes") -> Ints:
+    """Return the positions of the episodes, in an order that depends only on what they hold."""
     rest: Array = episodes.terminated.astype(np.float64)
     for scale, values in enumerate((episodes.rewards, episodes.action_probabilities), 2):
         if values is not None:
@@ -37,6 +34,14 @@ def independent_draws(episodes: "Episodes", rng: np.random.Generator) -> Floats:
             steps = np.arange(len(owners)) - (episodes.offsets[owners] - owners)
             marks = np.nan_to_num(values, nan=np.pi) * np.sqrt(steps + scale)
             rest = rest + np.bincount(owners, marks, len(episodes))
+    return np.lexsort((rest, content_draws(episodes, 0)))
+
+
+def independent_draws(episodes: "Episodes", rng: np.random.Generator) -> Floats:
+    """Return a uniform number per episode, with identical episodes drawing apart.
+
+    Short episodes repeat by chance. Kept together, whole actions would fall on one side.
+    """
     draws = np.empty(len(episodes))
-    draws[np.lexsort((rest, content_draws(episodes, 0)))] = rng.random(len(episodes))
+    draws[content_order(episodes)] = rng.random(len(episodes))
     return draws

@@ -1,15 +1,55 @@
 """Holding data out: the one way in which a log is dealt into training and test sets."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from bmdp_fast._kernels.types import Bools, Ints
 from bmdp_fast.data.counts import TransitionCounts, as_counts
-from bmdp_fast.data.draws import independent_draws
+from bmdp_fast.data.draws import content_order, independent_draws
 from bmdp_fast.data.episodes import Episodes, revised
 
-MIN_PIECES = 100  # A log of a few long episodes is cut into at least this many.
+MIN_PIECES = 100  # Long episodes are cut, so that any share can be held out to within about 1%.
+
+
+def folds(groups: Ints | int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
+    """Return disjoint masks of rows to hold out, each a random `share` of the groups.
+
+    `groups` numbers each row's group, and the rows of a group stay together. An integer stands for
+    that many rows, each alone. The draws go to the groups in the order of their numbers, so rows
+    that are numbered or sorted by their content fall in the same folds however they arrived.
+
+    There are as many folds as fit, and a `share` of 1 / k puts every row in one. A fold is never
+    empty and never everything, so a single group gives none. All the draws are made by this call,
+    and each mask only when it is asked for.
+
+    Examples
+    --------
+    >>> [int(held.sum()) for held in folds(10, 0.4, np.random.default_rng(0))]
+    [4, 4]
+    """
+    if isinstance(groups, np.ndarray):
+        distinct, owners = np.unique(groups, return_inverse=True)
+        draws = rng.random(len(distinct))
+        row_draws = draws[owners]
+    else:
+        row_draws = draws = rng.random(groups)
+    n_groups = len(draws)
+    if n_groups < 2:
+        return iter(())
+    size = min(max(share * n_groups, 1), n_groups - 1)
+    n_folds = int(round(n_groups / size, 9))  # Rounding error must not cost the last fold.
+    bounds = np.round(size * np.arange(n_folds + 1)).astype(int)
+    limits = np.append(np.sort(draws), np.inf)[bounds]
+    return ((low <= row_draws) & (row_draws < high) for low, high in pairwise(limits))
+
+
+def pieces_of(episodes: Episodes) -> Episodes:
+    """Cut any episode that is over a hundredth of the log, and sort the pieces by content."""
+    pieces = cut(episodes, max(episodes.n_transitions // MIN_PIECES, 1))
+    return pieces[content_order(pieces)]
 
 
 def shuffled_pieces(episodes: Episodes, rng: np.random.Generator) -> Episodes:
@@ -22,9 +62,9 @@ def split_pieces(
     episodes: Episodes, test_size: float, rng: np.random.Generator
 ) -> tuple[Episodes, Episodes]:
     """Return training pieces, and a share `test_size` of the pieces to test on."""
-    pieces = shuffled_pieces(episodes, rng)
-    n_test = round(test_size * len(pieces))
-    return pieces[n_test:], pieces[:n_test]
+    pieces = pieces_of(episodes)
+    held = next(folds(len(pieces), test_size, rng), np.zeros(len(pieces), dtype=bool))
+    return pieces[np.flatnonzero(~held)], pieces[np.flatnonzero(held)]
 
 
 def split_counts(
