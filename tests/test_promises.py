@@ -148,7 +148,7 @@ def test_it_runs_where_no_cache_can_be_written(tmp_path):
     env = os.environ | dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     code = "import bmdp_fast as bf; print(bf.__file__, bf.Episodes.from_arrays([1, 2]).split()[0])"
     assert python(code, cwd=tmp_path, env=env).startswith(str(copy))
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.nbc"))
 
 
 def test_importing_and_help_load_no_numerical_library():
