@@ -33,7 +33,7 @@ KINDS = {
     "LatentStateDecoder": estimators.DECODER,
     "RewardCompleter": estimators.COMPLETER,
     "PreferenceCompleter": estimators.PREFERENCE_COMPLETER,
-    "PAMC": estimators.PAMC,
+    "PAMC": estimators.SHAPER,
     "KMeansDiscretizer": encoders.KMEANS_DISCRETIZER,
     "QuantileDiscretizer": encoders.QUANTILE_DISCRETIZER,
     "TemporalEncoder": encoders.TEMPORAL,

@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 
 from bmdp_fast._kernels.types import Array
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "bmdp_fast.json"
 
 

@@ -6,6 +6,11 @@ from typing import Any
 import numpy as np
 
 from bmdp_fast.encoding import neural
+from bmdp_fast.encoding.canonical import Embedding
+from bmdp_fast.encoding.discretizers import KMeansDiscretizer, QuantileDiscretizer
+from bmdp_fast.encoding.features import Features, Scaling
+from bmdp_fast.encoding.layers import LayeredEncoder
+from bmdp_fast.encoding.temporal import TemporalEncoder
 from bmdp_fast.persistence.fields import (
     FLAG,
     POSITIVE,
@@ -24,7 +29,7 @@ from bmdp_fast.persistence.fields import (
 from bmdp_fast.persistence.options import estimator_record
 
 KMEANS_DISCRETIZER = estimator_record(
-    "encoding.discretizers.KMeansDiscretizer",
+    KMeansDiscretizer,
     "n_bins random_state",
     {
         "n_codes_": Scalar(int, 1, size="codes"),
@@ -35,7 +40,7 @@ KMEANS_DISCRETIZER = estimator_record(
 )
 
 QUANTILE_DISCRETIZER = estimator_record(
-    "encoding.discretizers.QuantileDiscretizer",
+    QuantileDiscretizer,
     "n_bins",
     {"n_codes_": Scalar(int, 1), "edges_": floats("width edges", finite=False)},
 )
@@ -46,7 +51,7 @@ def _singles(shape: str) -> Numbers:
 
 
 SCALING = Record(
-    "encoding.features.Scaling",
+    Scaling,
     {
         "mean": floats("numbers"),
         "scale": floats("numbers", low=5e-324, finite=False),
@@ -70,7 +75,7 @@ def _check_temporal(encoder: Any) -> None:
 
 
 TEMPORAL = estimator_record(
-    "encoding.temporal.TemporalEncoder",
+    TemporalEncoder,
     "n_codes features device progress random_state",
     {
         "n_codes_": Scalar(int, 1, size="centres"),
@@ -93,11 +98,11 @@ TEMPORAL = estimator_record(
         "_scaling": SCALING,
         "_network": Maybe(_singles("weights")),
         "_map": Record(
-            "encoding.features.Features",
+            Features,
             {"metric": _singles("inputs points"), "landmarks": _singles("landmarks points")},
         ),
         "_embedding": Record(
-            "encoding.canonical.Embedding",
+            Embedding,
             {"mean": _singles("features"), "weights": _singles("features dimensions")},
         ),
     },
@@ -105,7 +110,7 @@ TEMPORAL = estimator_record(
 )
 
 LAYERED = Record(
-    "encoding.layers.LayeredEncoder",
+    LayeredEncoder,
     {
         "observation_shape_": Shape("numbers"),
         "scaling": SCALING,

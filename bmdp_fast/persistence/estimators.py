@@ -5,6 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.completer import RewardCompleter, describe
+from bmdp_fast.completion.factors import RewardModel, Side
+from bmdp_fast.completion.features import FeatureTerm
+from bmdp_fast.completion.gate import Gate
+from bmdp_fast.completion.intervals import Calibration
+from bmdp_fast.completion.preferences import PreferenceCompleter
+from bmdp_fast.completion.selection import Selection
+from bmdp_fast.completion.utilities import Utilities
+from bmdp_fast.decoding.decoder import LatentStateDecoder
+from bmdp_fast.decoding.totals import CountTotals
 from bmdp_fast.persistence.fields import (
     COUNT,
     FLAG,
@@ -24,6 +35,9 @@ from bmdp_fast.persistence.fields import (
 )
 from bmdp_fast.persistence.options import Limits, Option, estimator_record
 from bmdp_fast.persistence.values import BLOCK_MDP, COUNTS, IDS
+from bmdp_fast.shaping.ledger import Ledger
+from bmdp_fast.shaping.pamc import PAMC
+from bmdp_fast.shaping.refit import Completion
 
 
 def _derive_decoder(decoder: Any) -> None:
@@ -37,7 +51,7 @@ def _derive_decoder(decoder: Any) -> None:
 
 
 COUNT_TOTALS = Record(
-    "decoding.totals.CountTotals",
+    CountTotals,
     {
         **IDS,
         **dict.fromkeys(("starts", "departures", "arrivals", "repeats"), counts("n")),
@@ -47,7 +61,7 @@ COUNT_TOTALS = Record(
 )
 
 DECODER = estimator_record(
-    "decoding.decoder.LatentStateDecoder",
+    LatentStateDecoder,
     "n_states method effort max_states memory_limit split_samples svd_solver progress "
     "random_state n_jobs",
     {
@@ -78,7 +92,7 @@ def _side(size: str) -> Record:
     """Return the record of a model's rows or columns. One more of them answers for unknown ids."""
     means, covariances = f"{size}+1 rank+1", f"{size}+1 rank+1 rank+1"
     return Record(
-        "completion.factors.Side",
+        Side,
         {"means": floats(means), "covariances": Numbers(np.float32, covariances)},
     )
 
@@ -90,7 +104,7 @@ def _cells(size: str) -> Record:
         return owner(**values)
 
     return Record(
-        "completion.cells.Cells",
+        Cells,
         {
             "rows": codes(size, "n"),
             "columns": codes(size, "a"),
@@ -103,7 +117,7 @@ def _cells(size: str) -> Record:
 
 
 FEATURE_TERM = Record(
-    "completion.features.FeatureTerm",
+    FeatureTerm,
     {
         "left": floats("n+1 terms"),
         "right": floats("a+1 terms"),
@@ -115,7 +129,7 @@ FEATURE_TERM = Record(
 )
 
 REWARD_MODEL = Record(
-    "completion.factors.RewardModel",
+    RewardModel,
     {
         "center": REAL,
         "scale": POSITIVE,
@@ -132,14 +146,8 @@ REWARD_MODEL = Record(
 )
 
 
-def _derive_completer(completer: Any) -> None:
-    from bmdp_fast.completion.completer import describe
-
-    describe(completer)
-
-
 COMPLETER = estimator_record(
-    "completion.completer.RewardCompleter",
+    RewardCompleter,
     "rank solver weight_power weighting clip robust calibration_size context_features "
     "action_features tol max_iter random_state n_jobs progress",
     {
@@ -164,7 +172,7 @@ COMPLETER = estimator_record(
         "_spikes": _cells("spikes"),
         "_selection": Maybe(
             Record(
-                "completion.selection.Selection",
+                Selection,
                 {
                     "row_terms": floats("n+1"),
                     "column_terms": floats("a+1"),
@@ -175,7 +183,7 @@ COMPLETER = estimator_record(
         ),
         "_calibration": Maybe(
             Record(
-                "completion.intervals.Calibration",
+                Calibration,
                 dict.fromkeys(("errors", "spreads", "chances"), floats("scores"))
                 | {
                     "noise": Added(2, Scalar(float, 0), 0.0),
@@ -184,13 +192,13 @@ COMPLETER = estimator_record(
             )
         ),
     },
-    _derive_completer,
+    describe,
     likelihood=Added(2, Option(), "auto"),
     bounds=Added(2, Limits(), "auto"),
 )
 
 PREFERENCE_COMPLETER = estimator_record(
-    "completion.preferences.PreferenceCompleter",
+    PreferenceCompleter,
     "rank context_features action_features weight_power tol max_iter random_state n_jobs progress",
     {
         "contexts_": Ids("n"),
@@ -200,7 +208,7 @@ PREFERENCE_COMPLETER = estimator_record(
         "n_iter_": COUNT,
         "converged_": FLAG,
         "_utilities": Record(
-            "completion.utilities.Utilities",
+            Utilities,
             {
                 "model": REWARD_MODEL,
                 "cells": _cells("cells"),
@@ -214,7 +222,7 @@ PREFERENCE_COMPLETER = estimator_record(
 )
 
 LEDGER = Record(
-    "shaping.ledger.Ledger",
+    Ledger,
     {
         "visits": floats("n*a", low=0),
         "unit": POSITIVE,
@@ -232,7 +240,7 @@ LEDGER = Record(
 )
 
 GATE = Record(
-    "completion.gate.Gate",
+    Gate,
     {
         "noise": POSITIVE,
         "variance": POSITIVE,
@@ -265,15 +273,15 @@ def _derive_pamc(pamc: Any) -> None:
         raise ValueError(f"the history has {pamc._history.shape[1]} columns")
 
 
-PAMC = estimator_record(
-    "shaping.pamc.PAMC",
+SHAPER = estimator_record(
+    PAMC,
     "rank refit_every gate threshold bonus weight_power half_life robust detect_drift",
     {
         "_seed": COUNT,
         "_ledger": LEDGER,
         "_completion": Maybe(
             Record(
-                "shaping.refit.Completion",
+                Completion,
                 {
                     "model": REWARD_MODEL,
                     "n_rewards_when_cold": COUNT,

@@ -8,7 +8,6 @@ whose shapes or codes disagree must never load.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any, Protocol
 
 import numpy as np
@@ -183,8 +182,8 @@ class Record:
 
     Attributes
     ----------
-    home : str or None
-        Where its class is, imported only when needed. None stands for a plain dict.
+    owner : type
+        Its class, which may be `dict`.
     fields : dict
         By attribute, in an order that names each length before a code refers to it.
     build : callable, optional
@@ -193,14 +192,14 @@ class Record:
         Returns the fields that are not simply attributes.
     """
 
-    home: str | None
+    owner: type
     fields: Mapping[str, Field]
     build: Callable[[Any, dict[str, Any]], Any] | None = None
     parts: Callable[[Any], Mapping[str, Any]] | None = None
 
     def holds(self, value: Any) -> bool:
         """Tell whether `value` is of this very class. A subclass may have state of its own."""
-        return f"{type(value).__module__}.{type(value).__qualname__}" == f"bmdp_fast.{self.home}"
+        return type(value) is self.owner
 
     def dump(self, value: Any, archive: Archive, name: str) -> dict[str, Any]:
         parts = self.parts(value) if self.parts else {}
@@ -226,11 +225,7 @@ class Record:
             attribute: self.fields[attribute].load(stored[key], archive, f"{name}.{key}")
             for attribute, key in keys.items()
         }
-        owner: Any = dict
-        if self.home:
-            module, _, title = self.home.rpartition(".")
-            owner = getattr(import_module(f"bmdp_fast.{module}"), title)
-        return self.build(owner, values) if self.build else owner(**values)
+        return self.build(self.owner, values) if self.build else self.owner(**values)
 
 
 @dataclass(frozen=True)
@@ -252,9 +247,9 @@ class Either:
 def frame(columns: Mapping[str, Field]) -> Record:
     """Return the field for a DataFrame with fixed columns."""
     return Record(
-        None,
+        pd.DataFrame,
         columns,
-        build=lambda _, values: pd.DataFrame(values),
+        build=lambda owner, values: owner(values),
         parts=lambda table: {column: table[column].to_numpy() for column in columns},
     )
 

@@ -86,7 +86,7 @@ class Limits(Option):
 
 
 def estimator_record(
-    home: str,
+    kind: type,
     parameters: str,
     state: Mapping[str, Field],
     derive: Callable[[Any], None] | None = None,
@@ -112,8 +112,8 @@ def estimator_record(
         return {"parameters": estimator, "state": holder(estimator) if fitted else None}
 
     options = typed | dict.fromkeys(parameters.split(), Option())
-    fields = {"parameters": Record(None, options), "state": Maybe(Record(None, state))}
-    return Record(home, fields, build, parts)  # type: ignore[arg-type]
+    fields = {"parameters": Record(dict, options), "state": Maybe(Record(dict, state))}
+    return Record(kind, fields, build, parts)  # type: ignore[arg-type]
 
 
 def _axes(name: str) -> tuple[Ids, Ids]:

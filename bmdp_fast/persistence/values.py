@@ -6,12 +6,15 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import check_distributions, check_range, check_shape
-from bmdp_fast.data.counts import entries_of
+from bmdp_fast.data.counts import TransitionCounts, entries_of
+from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled
-from bmdp_fast.data.trajectories import continuous_actions
-from bmdp_fast.models.smoothed_mdp import pooled_counts, smooth
+from bmdp_fast.data.trajectories import Trajectories, continuous_actions
+from bmdp_fast.learning.learned import LearnedPolicy
+from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights
-from bmdp_fast.models.tabular_mdp import table_of
+from bmdp_fast.models.tabular_mdp import TabularMDP, table_of
 from bmdp_fast.persistence.encoders import LAYERED, TEMPORAL
 from bmdp_fast.persistence.fields import (
     COUNT,
@@ -31,6 +34,8 @@ from bmdp_fast.persistence.fields import (
     counts,
     floats,
 )
+from bmdp_fast.planning.estimates import ValueEstimate
+from bmdp_fast.planning.plans import Plan
 from bmdp_fast.tables.ids import terminal_codes
 
 
@@ -46,7 +51,7 @@ ENTRIES = {
 }
 
 EPISODES = Record(
-    "data.episodes.Episodes",
+    Episodes,
     {
         **IDS,
         "episode_ids": Ids("episodes", vocabulary=False),
@@ -79,7 +84,7 @@ def _build_trajectories(owner: Any, values: dict[str, Any]) -> Any:
 
 
 TRAJECTORIES = Record(
-    "data.trajectories.Trajectories",
+    Trajectories,
     {
         "_steps": EPISODES,
         "observations": Rows("rows"),
@@ -91,14 +96,14 @@ TRAJECTORIES = Record(
 )
 
 COUNTS = Record(
-    "data.counts.TransitionCounts",
+    TransitionCounts,
     {**IDS, **ENTRIES, "counts": counts("entries"), "starts": counts("n")},
     _from_codes,
     lambda value: dict(zip([*ENTRIES, "counts"], entries_of(value), strict=True)),
 )
 
 BLOCK_MDP = Record(
-    "models.block_mdp.BlockMDP",
+    BlockMDP,
     {
         **IDS,
         "transitions": floats("a s s"),
@@ -125,7 +130,7 @@ def _build_tabular(owner: Any, values: dict[str, Any]) -> Any:
 
 
 TABULAR_MDP = Record(
-    "models.tabular_mdp.TabularMDP",
+    TabularMDP,
     {
         **IDS,
         **ENTRIES,
@@ -167,7 +172,7 @@ def _build_smoothed(_: Any, values: dict[str, Any]) -> Any:
 
 
 SMOOTHED_MDP = Record(
-    "models.smoothed_mdp.SmoothedMDP",
+    SmoothedMDP,
     {
         **IDS,
         "sources": codes("entries", "n"),
@@ -175,7 +180,7 @@ SMOOTHED_MDP = Record(
         "outcomes": Numbers(np.int32, "entries"),
         "counts": counts("entries"),
         "initial": floats("n"),
-        "weights": Record("models.smoothing.Weights", dict.fromkeys(Weights._fields, POSITIVE)),
+        "weights": Record(Weights, dict.fromkeys(Weights._fields, POSITIVE)),
         "deltas": floats("splitStates", low=5e-324, finite=False),
         "decoding": codes("n", "splitStates"),
         "misfit": REAL,
@@ -204,7 +209,7 @@ PLAN_SUPPORT = {
 }
 PLAN_HELD_OUT = dict.fromkeys(("held_out_value", "held_out_error", "logged_value"), Maybe(REAL))
 PLAN = Record(
-    "planning.plans.Plan",
+    Plan,
     {
         **IDS,
         "policy": codes("n | horizon n", "a"),
@@ -226,7 +231,7 @@ PLAN = Record(
 )
 
 VALUE_ESTIMATE = Record(
-    "planning.estimates.ValueEstimate",
+    ValueEstimate,
     {
         **dict.fromkeys(("value", "error", "low", "high", "model_based", "logged_value"), REAL),
         **dict.fromkeys(("importance_sampling", "effective_episodes", "unsupported_share"), REAL),
@@ -246,7 +251,7 @@ def _build_learned(owner: Any, values: dict[str, Any]) -> Any:
 
 
 LEARNED_POLICY = Record(
-    "learning.learned.LearnedPolicy",
+    LearnedPolicy,
     {
         "plan": PLAN,
         "model": BLOCK_MDP,

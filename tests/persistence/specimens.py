@@ -1,7 +1,7 @@
 """A small object of each stored kind. Run as a script, this writes the files of today's format.
 
-Do that once, when a format is introduced. The files then stay as they are, since they stand for
-what users have stored. ``answers.json`` records what each object said before it was saved.
+Once users have a format, its files stay as they are, since they stand for what users have stored.
+``answers.json`` records what each object said before it was saved.
 """
 
 import json
@@ -15,6 +15,7 @@ import bmdp_fast as bf
 from bmdp_fast.encoding.discretizers import KMeansDiscretizer, QuantileDiscretizer
 from bmdp_fast.persistence import FORMAT
 
+RELEASED_FORMAT = 2
 CONTEXTS = ["007", "=1", "NA", "b", "c", "d", "e", "f", "g", "h", "z end", "é"]
 PAIRS = pd.DataFrame({"context": ["NA", "é", "unknown"], "action": [0, 7, 3]})
 POINTS = [[-1.0, 0.0], [0.3, 2.0], [5.0, -5.0]]
@@ -117,13 +118,17 @@ def answers(kind, specimen):
     return found
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # Writes the files of the kinds that are named, or of all.
+    if FORMAT <= RELEASED_FORMAT:
+        sys.exit(f"Users have files of format {FORMAT}, so its specimens are never rewritten.")
     folder = Path(__file__).with_name(f"format_{FORMAT}")
-    if folder.exists():
-        sys.exit(f"{folder} exists. Files of a format that users have are never rewritten.")
-    specimens = build()
-    folder.mkdir()
-    for kind, specimen in specimens.items():
-        bf.save(specimen, folder / f"{kind}.bmdp")
-    lines = [f'"{kind}": {json.dumps(answers(kind, obj))}' for kind, obj in specimens.items()]
-    (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    folder.mkdir(exist_ok=True)
+    record = folder / "answers.json"
+    known = json.loads(record.read_text()) if record.exists() else {}
+    for kind, specimen in build().items():
+        if kind in sys.argv[1:] or not sys.argv[1:]:
+            bf.save(specimen, folder / f"{kind}.bmdp")
+            known[kind] = answers(kind, specimen)
+    # A blank line between kinds lets changes to two of them merge.
+    lines = [f'"{kind}": {json.dumps(found)}' for kind, found in known.items()]
+    record.write_text("{\n" + ",\n\n".join(lines) + "\n}\n")
