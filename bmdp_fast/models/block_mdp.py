@@ -1,33 +1,42 @@
-"""The Block MDP.
+"""The Block MDP, and its simulation.
 
 Each context x belongs to one latent state f(x). Under action a the next state is drawn from
 p(. | f(x), a), and that state emits the next context y with probability q(y | f(y)):
 
     P(y | x, a) = p(f(y) | f(x), a) q(y | f(y))
 
-So the n x n kernels are never needed: A S^2 + n numbers describe them.
+So the n x n kernels are never needed: A S^2 + n numbers describe them. A simulated step takes
+constant time, with one alias table for the next state and one for the context that it emits.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from bmdp_fast._kernels.simulation import AliasTable, fill_alias, simulate_block
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import (
     SUM_TOLERANCE,
     check_codes,
     check_distributions,
+    check_integer,
     check_probabilities,
     check_shape,
     divisors,
 )
-from bmdp_fast._support.seeds import Seed
-from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.labelled import Labelled
-from bmdp_fast.models.simulation import simulate
+from bmdp_fast._support.seeds import Seed, as_generator
+from bmdp_fast._support.threads import spans, thread_map
+from bmdp_fast.data.episodes import Episodes, episodes_from_codes
+from bmdp_fast.data.labelled import Labelled, terminals_of
+from bmdp_fast.models.policies import check_policy
 from bmdp_fast.tables.ids import check_vocabulary, terminal_codes
+
+STEPS_PER_CALL = 2**18  # Milliseconds of work, so that Ctrl-C and the other threads get a turn.
+LOCKSTEP = 64  # Episodes that advance together, so that their cache misses overlap.
+MAX_STEPS = 2**33  # 64 GiB of contexts and actions.
 
 
 class BlockMDP(Labelled):
@@ -132,7 +141,44 @@ class BlockMDP(Labelled):
         n_jobs : int
             Threads. The episodes do not depend on it.
         """
-        return simulate(self, n_episodes, episode_length, policy, random_state, n_jobs)
+        n_episodes = check_integer("n_episodes", n_episodes)
+        n_steps = check_integer("episode_length", episode_length) - 1
+        check_integer("n_episodes * episode_length", n_episodes * (n_steps + 1), at_most=MAX_STEPS)
+        choices, chances = np.empty((0, 0), np.int32), np.empty((0, 0, 0))
+        if policy is not None:
+            checked = check_policy(policy, self, n_steps)
+            choices, chances = (checked, chances) if checked.ndim == 2 else (choices, checked)
+        seed = as_generator(random_state).integers(2**64, dtype=np.uint64)
+        shared = *model_tables(self), self.decoding, self.n_actions, choices, chances, seed
+        contexts = np.empty((n_episodes, n_steps + 1), np.int32)
+        actions = np.empty((n_episodes, n_steps), np.int32)
+        groups = spans(n_episodes, max(STEPS_PER_CALL // (n_steps + 1), LOCKSTEP))
+
+        def fill(steps: tuple[int, int], group: tuple[int, int]) -> None:
+            scratch = tuple(
+                np.empty(LOCKSTEP, kind) for kind in (np.uint64, np.int64, np.int64, float)
+            )
+            simulate_block(*shared, group, steps, contexts, actions, scratch)  # type: ignore[arg-type]
+
+        for steps in spans(n_steps, STEPS_PER_CALL // LOCKSTEP) or [(0, 0)]:
+            thread_map(partial(fill, steps), groups, n_jobs)
+
+        offsets = (n_steps + 1) * np.arange(n_episodes + 1)
+        if len(self.terminal_contexts):
+            alive = np.ones(self.n_contexts, dtype=bool)
+            alive[terminals_of(self)] = False
+            moves = alive[contexts[:, :-1]]
+            contexts = contexts[np.column_stack([np.ones(n_episodes, dtype=bool), moves])]
+            actions = actions[moves]
+            offsets[1:] = np.cumsum(moves.sum(axis=1) + 1)
+        return episodes_from_codes(
+            contexts=contexts,
+            offsets=offsets,
+            context_ids=self.context_ids,
+            actions=actions.ravel(),
+            action_ids=self.action_ids,
+            terminal_contexts=self.terminal_contexts,
+        )
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row per context: its id, state, emission and initial probability."""
@@ -186,3 +232,27 @@ def _absorb(transitions: Floats, decoding: Ints, emissions: Floats, context: int
         decoding[context], emissions[context] = transitions.shape[1] - 1, 1
     transitions[:, decoding[context]] = np.arange(transitions.shape[1]) == decoding[context]
     return transitions
+
+
+def alias_table(probabilities: Floats, outcomes: Ints, offsets: Ints) -> AliasTable:
+    """Build the table of distributions laid end to end, the d-th from ``offsets[d]``."""
+    thresholds = np.array(probabilities, dtype=np.float64)
+    pairs = np.empty((len(thresholds), 2), np.int32)
+    pairs[:, 0] = outcomes
+    offsets = np.array(offsets, dtype=np.int64)
+    fill_alias(offsets, thresholds, pairs, np.empty(len(thresholds), np.int64))
+    return offsets, thresholds, pairs
+
+
+def model_tables(model: BlockMDP) -> tuple[AliasTable, AliasTable, AliasTable]:
+    """Return the tables of first contexts, next states (row a * S + s) and emissions (row s)."""
+    n, n_states, n_rows = model.n_contexts, model.n_states, model.n_actions * model.n_states
+    # NumPy sorts 16-bit integers by radix.
+    order = np.argsort(model.decoding.astype(np.min_scalar_type(n_states)), kind="stable")
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(model.decoding))])
+    states = np.tile(np.arange(n_states), n_rows)
+    return (
+        alias_table(model.initial, np.arange(n), np.array([0, n])),
+        alias_table(model.transitions.ravel(), states, n_states * np.arange(n_rows + 1)),
+        alias_table(model.emissions[order], order, bounds),
+    )

@@ -35,9 +35,8 @@ from bmdp_fast._support.arguments import (
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded, spans, thread_map
-from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.models.block_mdp import STEPS_PER_CALL, BlockMDP, alias_table, model_tables
 from bmdp_fast.models.occupancy import chances, power_sum
-from bmdp_fast.models.simulation import BLOCK, alias_table, model_tables
 from bmdp_fast.theory.behaviour import Behaviour, context_rows
 from bmdp_fast.theory.structure import emission_range, largest_ratio
 
@@ -298,7 +297,10 @@ def simulate_sums(
     seed = as_generator(random_state).integers(2**64, dtype=np.uint64)
     shape = int(n_episodes), length, 0 if one_row else len(stages)
     shared = *model_tables(model), actions, model.decoding, values, shape, seed
-    blocks, totals = spans(n_trials * shape[0], max(8 * BLOCK // length, 1)), np.zeros(n_trials)
+    blocks, totals = (
+        spans(n_trials * shape[0], max(8 * STEPS_PER_CALL // length, 1)),
+        np.zeros(n_trials),
+    )
     with progress_bar(progress, "Simulating", total=blocks[-1][1], unit="episode") as advance:
 
         def run(block: tuple[int, int]) -> Floats:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bmdp_fast.models.simulation import alias_table
+from bmdp_fast.models.block_mdp import alias_table
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -4,7 +4,7 @@ import pytest
 from scipy.stats import chisquare
 
 import bmdp_fast as bf
-from bmdp_fast.models import simulation
+from bmdp_fast.models import block_mdp
 
 FLAT = np.full((1, 2, 2), 0.5)
 
@@ -41,7 +41,7 @@ def test_an_integer_policy_is_followed_step_by_step(model):
 
 def test_episodes_do_not_depend_on_threads_or_blocks(model, monkeypatch):
     whole = model.simulate(200, 30, random_state=3)
-    monkeypatch.setattr(simulation, "BLOCK", 7 * simulation.TEAM)
+    monkeypatch.setattr(block_mdp, "STEPS_PER_CALL", 7 * block_mdp.LOCKSTEP)
     assert model.simulate(200, 30, random_state=3, n_jobs=3).to_frame().equals(whole.to_frame())
     assert not model.simulate(200, 30, random_state=4).to_frame().equals(whole.to_frame())
     assert model.simulate(3, 1).n_transitions == 0
