@@ -20,8 +20,6 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # Some benchmarks run the first release beside the checkout.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -1,7 +1,4 @@
-"""Logs that are harder to decode than a clean Block MDP's.
-
-Only the first release's public names are used, so that `decoding_release` can run them there too.
-"""
+"""Logs that are harder to decode than a clean Block MDP's."""
 
 import numpy as np
 
