@@ -8,7 +8,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.metrics import r2_score
 
 import bmdp_fast as bf
-from bmdp_fast.experiments import agent, pendulum
+from bmdp_fast.experiments import pendulum, planning_agent
 
 from .completion import peer_module, relative_error
 from .sizing import sizes
@@ -17,7 +17,7 @@ from .sizing import sizes
 def stream(task: str, shape: tuple[int, int], n_steps: int) -> tuple[np.ndarray, Any]:
     """Return a table, and uniform steps that reveal one reward in ten, with noise of 0.5."""
     rng = np.random.default_rng(0)
-    true = agent.draw_rewards(task, shape, rng)
+    true = planning_agent.draw_rewards(task, shape, rng)
     contexts, actions = rng.integers(shape, size=(n_steps, 2)).T
     rewards = true[contexts, actions] + 0.5 * rng.standard_normal(n_steps)
     return true, (contexts, actions, np.where(rng.random(n_steps) < 0.1, rewards, np.nan))
@@ -138,8 +138,12 @@ class Agent:
 
     def track_speed_up(self, n_seeds: int) -> float:
         ratios = [
-            agent.steps_to_target("rank 3", "tabular", seed, agent.Size(), optimism=4, prior=0.1)
-            / agent.steps_to_target("rank 3", "pamc", seed, agent.Size(), optimism=8)
+            planning_agent.steps_to_target(
+                "rank 3", "tabular", seed, planning_agent.TaskSize(), optimism=4, prior=0.1
+            )
+            / planning_agent.steps_to_target(
+                "rank 3", "pamc", seed, planning_agent.TaskSize(), optimism=8
+            )
             for seed in range(n_seeds)
         ]
         return float(np.exp(np.log(ratios).mean()))

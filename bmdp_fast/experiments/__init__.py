@@ -1,1 +1,9 @@
-"""Sweeps, studies and their statistics."""
+"""Runs methods over many settings and seeds, and compares the results.
+
+`sweep` runs any function over a grid, and resumes from its `journal`. `statistics` makes paired
+comparisons over seeds. `reproduce` draws the decoding paper's figures, beside the decoder in
+`genie`, which is told all but one label. `agent_study` compares PAMC with per-cell averages in the
+`planning_agent`, and `pendulum` does so in a deep Q-network.
+"""
+
+__all__ = ["reproduce", "sweep"]

@@ -14,21 +14,25 @@ from sklearn.model_selection import ParameterGrid
 
 from bmdp_fast._kernels.types import Floats
 from bmdp_fast._support.arguments import check_choice, check_integer
-from bmdp_fast.experiments.agent import TASKS, Size, step_limit, steps_to_target
+from bmdp_fast.experiments.planning_agent import TASKS, TaskSize, step_limit, steps_to_target
 from bmdp_fast.experiments.statistics import paired_comparisons
 from bmdp_fast.experiments.sweep import sweep
 from bmdp_fast.io.writers import write_table
 
-Options = dict[str, Any]
+AgentSettings = dict[str, Any]
 
 FIRST_TUNING_SEED = 1_000_000
-GRIDS: dict[str, Options] = {
+GRIDS: dict[str, AgentSettings] = {
     "tabular": {"optimism": [2, 4, 8], "prior": [0.1, 0.25]},
     "pamc": {"optimism": [4, 8, 16], "warm_up": [0, 3000]},
 }
 # Averages cannot follow a drift without forgetting.
-DRIFT_GRID: Options = {"optimism": [2, 4], "prior": [0.1], "half_life": [10_000, 25_000, 60_000]}
-ABLATIONS: dict[str, dict[str, Options]] = {
+DRIFT_GRID: AgentSettings = {
+    "optimism": [2, 4],
+    "prior": [0.1],
+    "half_life": [10_000, 25_000, 60_000],
+}
+ABLATIONS: dict[str, dict[str, AgentSettings]] = {
     "rank 3": {
         "no weights": {"weight_power": 0},
         "no gate": {"gate": "none"},
@@ -49,7 +53,7 @@ def agent_study(
     n_seeds: int = 20,
     n_tuning_seeds: int = 4,
     ablations: bool = True,
-    size: Size | None = None,
+    size: TaskSize | None = None,
     n_jobs: int = 1,
     progress: bool = False,
 ) -> pd.DataFrame:
@@ -59,12 +63,14 @@ def agent_study(
     with a 95% interval. `unfinished` counts PAMC's runs that never reached the target. The other
     columns are those of `paired_comparisons`, on the logarithms of the steps.
     """
-    size = size or Size()
+    size = size or TaskSize()
     seeds = range(check_integer("n_seeds", n_seeds, at_least=2))
     tuning = [FIRST_TUNING_SEED + i for i in range(check_integer("n_tuning_seeds", n_tuning_seeds))]
     rows, pairs = [], []
 
-    def log_steps(task: str, agent: str, settings: list[Options], seeds: Sequence[int]) -> Floats:
+    def log_steps(
+        task: str, agent: str, settings: list[AgentSettings], seeds: Sequence[int]
+    ) -> Floats:
         def run(setting: int, seed: int, random_state: int) -> float:
             # Every setting meets the same seeds, so that the comparisons are paired.
             return steps_to_target(task, agent, seed, size, **settings[setting])
@@ -73,14 +79,14 @@ def agent_study(
         table = sweep(run, grid, progress=progress, n_jobs=n_jobs)
         return np.log(table["value"].to_numpy()).reshape(len(settings), -1)
 
-    def tuned(task: str, agent: str) -> Options:
+    def tuned(task: str, agent: str) -> AgentSettings:
         grid = ParameterGrid(DRIFT_GRID if (task, agent) == ("drift", "tabular") else GRIDS[agent])
         return list(grid)[int(log_steps(task, agent, list(grid), tuning).mean(axis=1).argmin())]
 
     for task in [check_choice("tasks", task, TASKS) for task in tasks]:
         theirs, ours = tuned(task, "tabular"), tuned(task, "pamc")
         (baseline,) = log_steps(task, "tabular", [theirs], seeds)
-        variants: dict[str, Options] = {"PAMC": {}, **(ABLATIONS[task] if ablations else {})}
+        variants: dict[str, AgentSettings] = {"PAMC": {}, **(ABLATIONS[task] if ablations else {})}
         runs = log_steps(task, "pamc", [ours | changes for changes in variants.values()], seeds)
         for variant, own in zip(variants, runs, strict=True):
             pairs.append((baseline, own))
@@ -113,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         n_seeds=args.seeds,
         n_tuning_seeds=args.tuning_seeds,
         ablations=not args.no_ablations,
-        size=Size(args.contexts, args.actions),
+        size=TaskSize(args.contexts, args.actions),
         n_jobs=args.jobs,
         progress=args.progress,
     )

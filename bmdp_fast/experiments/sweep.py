@@ -25,7 +25,7 @@ from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.experiments.journal import Journal
 
 OWN_COLUMNS = ("repeat", "random_state", "seconds", "error_message")
-Record = dict[str, Any]
+TrialRecord = dict[str, Any]
 
 
 class Trial(NamedTuple):
@@ -158,12 +158,12 @@ def _points(grid: Any) -> list[dict[str, Any]]:
     return points
 
 
-def _failure(trial: Trial, error: BaseException, seconds: float) -> Record:
+def _failure(trial: Trial, error: BaseException, seconds: float) -> TrialRecord:
     message = f"{type(error).__name__}: {error}"
     return {"key": trial.key, "rows": [{}], "seconds": seconds, "error_message": message}
 
 
-def _attempt(function: Callable[..., Any], trial: Trial) -> Record:
+def _attempt(function: Callable[..., Any], trial: Trial) -> TrialRecord:
     start = time.perf_counter()
     try:
         result = function(**trial.parameters, random_state=trial.seed)
@@ -185,7 +185,7 @@ def _killed_worker(error: Exception) -> bool:
 
 def _results(
     function: Callable[..., Any], trials: Iterator[Trial], n_jobs: int | None
-) -> Iterator[Record]:
+) -> Iterator[TrialRecord]:
     calls = (delayed(_attempt)(function, trial) for trial in trials)
     try:
         parallel = Parallel(n_jobs, return_as="generator_unordered")
@@ -196,7 +196,9 @@ def _results(
         yield from parallel(calls)
 
 
-def _run(function: Callable[..., Any], trials: list[Trial], n_jobs: int | None) -> Iterator[Record]:
+def _run(
+    function: Callable[..., Any], trials: list[Trial], n_jobs: int | None
+) -> Iterator[TrialRecord]:
     """Yield every trial's record, surviving the death of a worker."""
     queue, under_way = iter(trials), {}
 
@@ -229,7 +231,7 @@ def _run(function: Callable[..., Any], trials: list[Trial], n_jobs: int | None) 
                 yield _failure(trial, error, float("nan"))
 
 
-def _tidy(trials: list[Trial], records: dict[str, Record]) -> pd.DataFrame:
+def _tidy(trials: list[Trial], records: dict[str, TrialRecord]) -> pd.DataFrame:
     calls, results, outcomes = [], [], []
     for trial in trials:
         record = records[trial.key]

@@ -37,7 +37,7 @@ from bmdp_fast.persistence.options import Limits, Option, estimator_record
 from bmdp_fast.persistence.values import BLOCK_MDP, COUNTS, IDS
 from bmdp_fast.shaping.ledger import Ledger
 from bmdp_fast.shaping.pamc import PAMC
-from bmdp_fast.shaping.refit import Completion
+from bmdp_fast.shaping.tabular.learner import Completion
 
 
 def _derive_decoder(decoder: Any) -> None:

@@ -1,1 +1,10 @@
-"""Shaping rewards: PAMC in a learning loop, and relabelling of offline logs."""
+"""Gives an agent a reward for every step, when most steps reveal none.
+
+`pamc` is the estimator that sits in a learning loop, and `relabel` does the same job once, for a
+finished log. `gate` says what PAMC asks of a learner, and decides how far to trust its answers.
+The two learners are in `tabular`, which completes a table of codes, and `features`, which fits a
+regression to vectors. Both tally their steps in a `ledger`, and `drift` notices when the rewards
+have changed.
+"""
+
+__all__ = ["features", "ledger", "pamc", "relabel", "tabular"]

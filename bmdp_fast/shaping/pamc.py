@@ -21,11 +21,11 @@ from bmdp_fast.completion.fitting import is_robust
 from bmdp_fast.completion.gate import GatedRewards
 from bmdp_fast.completion.intervals import conformal_quantile
 from bmdp_fast.completion.propensities import check_propensity
-from bmdp_fast.shaping.features import check_models
-from bmdp_fast.shaping.learner import COVERAGE, Answer, Bonus
+from bmdp_fast.shaping.features.embedding import check_models
+from bmdp_fast.shaping.features.learner import FeatureLearner
+from bmdp_fast.shaping.gate import COVERAGE, Answer, Bonus
 from bmdp_fast.shaping.ledger import Ledger
-from bmdp_fast.shaping.table import TableLearner
-from bmdp_fast.shaping.vectors import VectorLearner
+from bmdp_fast.shaping.tabular.learner import TableLearner
 
 MAX_CELLS = 10_000_000
 MAX_HISTORY = 10_000
@@ -136,7 +136,7 @@ class PAMC:
         if n_contexts is None and n_actions is None:
             _refuse("on features", rank=rank != "auto", robust=robust != "auto")
             check_models(regressor, encoder)
-            self._learner, most_rank = VectorLearner(self._seed), 0
+            self._learner, most_rank = FeatureLearner(self._seed), 0
         else:
             given = {"regressor": regressor is not None, "encoder": encoder is not None}
             given["bonus='rnd'"] = bonus == "rnd"

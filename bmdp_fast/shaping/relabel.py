@@ -15,9 +15,9 @@ from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.completion.completer import RewardCompleter
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.encoding.discretizers import Encoder, encode_batch
-from bmdp_fast.shaping.feature_model import FeatureModel
-from bmdp_fast.shaping.features import check_models
-from bmdp_fast.shaping.steps import Steps
+from bmdp_fast.shaping.features.embedding import check_models
+from bmdp_fast.shaping.features.model import FeatureModel
+from bmdp_fast.shaping.features.steps import StepBatch
 
 KEYS = ("observations", "actions", "rewards")
 
@@ -85,9 +85,9 @@ def relabel_rewards(
         gated = _on_table(contexts, actions, rewards, completer, random_state)
     elif isinstance(log, Episodes):
         codes = (np.unique(ids, return_inverse=True)[1] for ids in (contexts, actions))
-        gated = _on_features(Steps(*codes), None, rewards, models, random_state)
+        gated = _on_features(StepBatch(*codes), None, rewards, models, random_state)
     else:
-        steps = Steps.checked(contexts, actions)
+        steps = StepBatch.checked(contexts, actions)
         steps, known = _with_arrivals(steps, log if context_encoder is None else {})
         gated = _on_features(steps, known, rewards, models, random_state)
     if keep_revealed or (keep_revealed is None and not on_table):
@@ -120,12 +120,16 @@ def _on_table(
 
 @single_threaded()
 def _on_features(
-    steps: Steps, known: Bools | None, rewards: Floats, models: dict[str, Any], random_state: Seed
+    steps: StepBatch,
+    known: Bools | None,
+    rewards: Floats,
+    models: dict[str, Any],
+    random_state: Seed,
 ) -> Floats:
     """Relabel with the next observations where they are `known`, and elsewhere without them."""
     rng, shown, gated = as_generator(random_state), ~np.isnan(rewards), np.empty(len(rewards))
 
-    def fill(steps: Steps, fitted: Bools, wanted: Bools) -> None:
+    def fill(steps: StepBatch, fitted: Bools, wanted: Bools) -> None:
         if wanted.any():
             model = FeatureModel(steps[fitted], rewards[fitted], rng, **models)
             gated[wanted] = model.estimate(steps if wanted.all() else steps[wanted]).rewards
@@ -138,7 +142,7 @@ def _on_features(
     return gated
 
 
-def _with_arrivals(steps: Steps, log: Mapping[str, Any]) -> tuple[Steps, Bools | None]:
+def _with_arrivals(steps: StepBatch, log: Mapping[str, Any]) -> tuple[StepBatch, Bools | None]:
     """Return the steps with what the log says of their outcomes, and where that is known."""
     flags = {}
     for key in {"terminals", "timeouts"} & log.keys():
@@ -146,7 +150,7 @@ def _with_arrivals(steps: Steps, log: Mapping[str, Any]) -> tuple[Steps, Bools |
         check_shape(key, flags[key], (len(steps),), meaning="one per step")
     last = np.any([np.zeros(len(steps), dtype=bool), *flags.values()], axis=0)
     if "next_observations" in log:
-        steps = Steps.checked(steps.observations, steps.actions, log["next_observations"])
+        steps = StepBatch.checked(steps.observations, steps.actions, log["next_observations"])
         assert steps.following is not None
         # Some loaders put the next episode's first observation after the last step of this one.
         rows, known = np.flatnonzero(last[:-1]), np.ones(len(steps), dtype=bool)

@@ -2,9 +2,9 @@ import pandas as pd
 import pytest
 
 from bmdp_fast.experiments import agent_study
-from bmdp_fast.experiments.agent import Size, steps_to_target
+from bmdp_fast.experiments.planning_agent import TaskSize, steps_to_target
 
-SIZE = Size(60, 15, max_steps=40_000, drift_at=8000)
+SIZE = TaskSize(60, 15, max_steps=40_000, drift_at=8000)
 
 
 def test_completion_is_faster_than_averages_on_low_rank_rewards():
@@ -25,7 +25,7 @@ def test_drift_detection_pays():
 def test_every_ablation_runs():
     for task, ablations in agent_study.ABLATIONS.items():
         for options in ablations.values():
-            size = Size(60, 15, max_steps=300, drift_at=250)
+            size = TaskSize(60, 15, max_steps=300, drift_at=250)
             steps = steps_to_target(task, "pamc", 0, size, optimism=4, **options)
             assert steps == (1200 if task == "low overlap" else 300)
 

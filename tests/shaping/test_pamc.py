@@ -268,7 +268,7 @@ def test_a_failed_refit_warns_and_keeps_the_last_completion(monkeypatch):
     pamc = run(PAMC(), table(), 3)
     before = pamc.predict(*GRID)
     with monkeypatch.context() as patch:
-        patch.setattr("bmdp_fast.shaping.table.complete_table", fail)
+        patch.setattr("bmdp_fast.shaping.tabular.learner.complete_table", fail)
         with pytest.warns(RuntimeWarning, match="singular"):
             pamc.refit()
     np.testing.assert_array_equal(pamc.predict(*GRID), before)

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 
 import bmdp_fast as bf
-from bmdp_fast.shaping import vectors
+from bmdp_fast.shaping.features import learner
 
 PAMC = partial(bf.PAMC, random_state=0, refit_every=1000)
 # Quicker than the default, where that is not what is tested.
@@ -94,7 +94,7 @@ def test_next_observations_and_discrete_actions():
 
 
 def test_memory_is_bounded_and_keeps_places_that_the_policy_has_left(monkeypatch):
-    monkeypatch.setattr(vectors, "MOST_REWARDS", 600)
+    monkeypatch.setattr(learner, "MOST_REWARDS", 600)
     pamc = run(PAMC(regressor=KNeighborsRegressor(3)), 1, centre=6)
     before = error(pamc, centre=6)
     size = len(pickle.dumps(run(pamc, 3, 1)))
@@ -105,7 +105,7 @@ def test_memory_is_bounded_and_keeps_places_that_the_policy_has_left(monkeypatch
 
 
 def test_a_full_memory_keeps_the_few_steps_that_paid(monkeypatch):
-    monkeypatch.setattr(vectors, "MOST_REWARDS", 600)
+    monkeypatch.setattr(learner, "MOST_REWARDS", 600)
     pamc, goal = PAMC(regressor=KNeighborsRegressor(1), refit_every=500), [[0.1, 0, 0]]
     for seed, wait in enumerate(np.random.default_rng(0).integers(20, 180, 30)):
         pamc.observe(goal, [[0]], [1])

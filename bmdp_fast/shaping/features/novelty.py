@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.threads import spans
-from bmdp_fast.shaping.features import flat
+from bmdp_fast.shaping.features.embedding import flat
 
 N_HIDDEN, N_OUTPUTS = 64, 16
 BATCH = 32

@@ -27,7 +27,7 @@ TARGET = 0.9
 FORCED = 0.75  # Under low overlap, the share of steps that take one fixed action.
 
 
-class Size(NamedTuple):
+class TaskSize(NamedTuple):
     """How large a task is. Under drift, the rewards are redrawn after `drift_at` steps."""
 
     n_contexts: int = 200
@@ -36,7 +36,7 @@ class Size(NamedTuple):
     drift_at: int = 20_000
 
 
-class Averages:
+class AveragingLearner:
     """Each cell's mean reward, shrunk to the true overall mean of zero by `prior` observations."""
 
     def __init__(self, shape: tuple[int, int], prior: float, half_life: float = np.inf) -> None:
@@ -53,7 +53,7 @@ class Averages:
         return self.sums / totals, NOISE / np.sqrt(totals)
 
 
-class Completions:
+class PAMCLearner:
     """PAMC, refitted every round. `propensity_noise` is the deviation of errors in log shares."""
 
     def __init__(
@@ -96,7 +96,7 @@ def _greedy(model: BlockMDP, rewards: Floats) -> Ints:
     return plan(model, rewards, discount=DISCOUNT).policy
 
 
-def step_limit(task: str, size: Size) -> int:
+def step_limit(task: str, size: TaskSize) -> int:
     """Return when an agent is stopped. Under low overlap, only its own choices count."""
     return round(size.max_steps / (1 - FORCED * (task == "low overlap")))
 
@@ -105,7 +105,7 @@ def steps_to_target(
     task: str,
     agent: str,
     seed: int,
-    size: Size,
+    size: TaskSize,
     *,
     optimism: float,
     warm_up: int = 0,
@@ -121,7 +121,7 @@ def steps_to_target(
     world, chance, own = np.random.default_rng([seed, TASKS.index(task)]).spawn(3)
     model = dirichlet_mdp(size.n_contexts, N_STATES, size.n_actions, random_state=world)
     tabular = check_choice("agent", agent, ("tabular", "pamc")) == "tabular"
-    learner = Averages(shape, **options) if tabular else Completions(shape, own, **options)
+    learner = AveragingLearner(shape, **options) if tabular else PAMCLearner(shape, own, **options)
     moves = np.full(model.transitions.shape, 1 / N_STATES)
     behaviour = np.full(shape, 1 / size.n_actions)
     forced = FORCED * (task == "low overlap")
@@ -138,7 +138,7 @@ def steps_to_target(
             contexts, actions, arrivals = log.transitions()
             paid = rewards[contexts, actions] + NOISE * chance.standard_normal(length)
             paid[chance.random(length) >= REVEAL] = np.nan
-            estimates, doubts = learner.learn(contexts, actions, paid)
+            estimates, deviations = learner.learn(contexts, actions, paid)
             np.add.at(moves, (actions, model.decoding[contexts], model.decoding[arrivals]), 1)
             believed = BlockMDP(moves / moves.sum(axis=2, keepdims=True), model.decoding)
             steps += length
@@ -148,8 +148,8 @@ def steps_to_target(
                     return steps - length * (gain - goal) / (gain - last_gain)
                 last_gain = gain
             # A little jitter breaks the ties among untried actions.
-            hopes = estimates + optimism * doubts + 1e-6 * chance.random(shape)
+            optimistic = estimates + optimism * deviations + 1e-6 * chance.random(shape)
             warm_up -= length
             if warm_up <= 0:
-                behaviour = np.eye(size.n_actions)[_greedy(believed, hopes)]
+                behaviour = np.eye(size.n_actions)[_greedy(believed, optimistic)]
     return float(budget)

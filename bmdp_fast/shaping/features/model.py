@@ -15,14 +15,14 @@ from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast._support.threads import spans
 from bmdp_fast.completion.gate import CLEAR_GAIN
-from bmdp_fast.shaping.features import Features
-from bmdp_fast.shaping.regressors import (
+from bmdp_fast.shaping.features.embedding import StepEmbedding
+from bmdp_fast.shaping.features.regressors import (
     BLOCK,
     default_regressors,
     fit_blend,
     squared_distances,
 )
-from bmdp_fast.shaping.steps import Steps
+from bmdp_fast.shaping.features.steps import StepBatch
 
 MOST_CELLS = 256
 REWARDS_PER_CELL = 10
@@ -66,7 +66,7 @@ class FeatureModel:
 
     def __init__(
         self,
-        steps: Steps,
+        steps: StepBatch,
         rewards: Floats,
         rng: np.random.Generator,
         *,
@@ -74,7 +74,7 @@ class FeatureModel:
         encoder: Any = None,
         weight_power: float = 0.0,
     ) -> None:
-        self._features = Features(steps, encoder, rng)
+        self._features = StepEmbedding(steps, encoder, rng)
         table = self._features(steps)
         size = min(MOST_CELLS, 1 + len(table) // REWARDS_PER_CELL)
         sample = table[:: 1 + len(table) // (4 * BLOCK)]
@@ -120,7 +120,7 @@ class FeatureModel:
         gain = shares @ gains
         self._gain = max(gain - 2 * np.sqrt(shares**2 @ (gains - gain) ** 2), 0.0)
 
-    def locate(self, steps: Steps) -> Located:
+    def locate(self, steps: StepBatch) -> Located:
         """Return the regression and the cells of some steps."""
         found = Located(*(np.empty(len(steps), dtype=kind) for kind in (float, np.intp, float)))
         for start, stop in spans(len(steps), BLOCK):
@@ -130,12 +130,12 @@ class FeatureModel:
             found.prior[start:stop] = self._blend.predict(table, found.novelty[start:stop])
         return found
 
-    def strata(self, steps: Steps) -> Ints:
+    def strata(self, steps: StepBatch) -> Ints:
         """Return the cells, each split in two by whether an unusual reward is predicted."""
         prior, cells, _ = self.locate(steps)
         return 2 * cells + ((prior - self._centre) ** 2 > UNUSUAL**2 * self.variance)
 
-    def estimate(self, steps: Steps) -> Estimates:
+    def estimate(self, steps: StepBatch) -> Estimates:
         """Return the gated rewards of some steps."""
         prior, cells, novelty = self.locate(steps)
         near = 1 - novelty

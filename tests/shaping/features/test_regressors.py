@@ -3,7 +3,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
-from bmdp_fast.shaping import regressors
+from bmdp_fast.shaping.features import regressors
 
 rng = np.random.default_rng(0)
 TABLE, WEIGHTS = rng.normal(size=(300, 20)), rng.uniform(0.1, 2, 300)

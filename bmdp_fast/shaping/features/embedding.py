@@ -13,7 +13,7 @@ from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.arguments import check_floats
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast._support.threads import spans
-from bmdp_fast.shaping.steps import Steps
+from bmdp_fast.shaping.features.steps import StepBatch
 
 MOST_COLUMNS = 512  # Wider samples, such as images, are reduced to their principal components.
 N_COMPONENTS, ROUNDING = 64, 1e-9
@@ -83,7 +83,7 @@ def _embed(embedding: Callable[[Array], Any], samples: Array) -> Floats:
     return np.concatenate(parts)
 
 
-class Features:
+class StepEmbedding:
     """The columns of the observation, the action and, if known, what followed.
 
     Attributes
@@ -92,7 +92,7 @@ class Features:
         The numbers of columns of the observation and of the action.
     """
 
-    def __init__(self, steps: Steps, encoder: Any, rng: np.random.Generator) -> None:
+    def __init__(self, steps: StepBatch, encoder: Any, rng: np.random.Generator) -> None:
         self._observations = _embedding(steps.observations, encoder, rng)
         self._actions = _embedding(steps.actions, None, rng)
         parts = self._parts(steps)
@@ -102,7 +102,7 @@ class Features:
         scales = np.maximum(table.std(axis=0), ranges / 10)
         self._scales = np.where(ranges > 0, scales, 1)
 
-    def _parts(self, steps: Steps) -> list[Floats]:
+    def _parts(self, steps: StepBatch) -> list[Floats]:
         now = _embed(self._observations, steps.observations)
         parts = [now, _embed(self._actions, steps.actions)]
         if steps.following is not None:
@@ -110,6 +110,6 @@ class Features:
             parts += [then, then - now]
         return parts if steps.ended is None else [*parts, flat(steps.ended)]
 
-    def __call__(self, steps: Steps) -> Floats:
+    def __call__(self, steps: StepBatch) -> Floats:
         table = (np.hstack(self._parts(steps)) - self._centres) / self._scales
         return table.clip(-FARTHEST, FARTHEST, out=table)

@@ -13,13 +13,12 @@ from scipy.stats import rankdata
 from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.completion.gate import GatedRewards
-from bmdp_fast.shaping.feature_model import FeatureModel
-from bmdp_fast.shaping.learner import HALF_WIDTH, Answer, Options
+from bmdp_fast.shaping.features.model import FeatureModel
+from bmdp_fast.shaping.features.novelty import Distillation
+from bmdp_fast.shaping.features.regressors import N_RUNS
+from bmdp_fast.shaping.features.steps import StepBatch, StepMemory
+from bmdp_fast.shaping.gate import HALF_WIDTH, Answer, Parameters
 from bmdp_fast.shaping.ledger import Ledger
-from bmdp_fast.shaping.memory import Memory
-from bmdp_fast.shaping.novelty import Distillation
-from bmdp_fast.shaping.regressors import N_RUNS
-from bmdp_fast.shaping.steps import Steps
 
 MOST_REWARDS = 10_000
 MOST_BYTES = 2**28
@@ -30,26 +29,26 @@ NOTABLE = 0.05  # A squared error that matters, as a share of the rewards' varia
 DEVIATIONS = 4.0  # The evidence asked of drift, since an alarm discards data.
 
 
-class VectorLearner:
-    """Its steps are `Steps`. The ledger has one cell, for the totals."""
+class FeatureLearner:
+    """Its steps are `StepBatch`. The ledger has one cell, for the totals."""
 
     def __init__(self, seed: int) -> None:
         self.ledger = Ledger.empty(1)
         self.model: FeatureModel | None = None
         self._seed, self._threshold = seed, 0.0
         self._layout: dict[str, tuple[int, ...]] = {}
-        self._pending: list[Memory] = []
+        self._pending: list[StepMemory] = []
         self._settled = 0  # The step up to which nothing is pending.
-        self._memory: Memory | None = None
-        self._visits: Memory | None = None  # Its `surprises` are the keys of a weighted sample.
+        self._memory: StepMemory | None = None
+        self._visits: StepMemory | None = None  # Its `surprises` are the keys of a weighted sample.
         self._distillation: Distillation | None = None
         self._tallied, self._n_rewards_when_full = 0, 0
 
     def steps(
         self, contexts: ArrayLike, actions: ArrayLike, following: ArrayLike | None
-    ) -> tuple[Steps, tuple[int, ...]]:
+    ) -> tuple[StepBatch, tuple[int, ...]]:
         """Return checked steps, and the shape of an answer for them."""
-        steps = Steps.checked(contexts, actions, following)
+        steps = StepBatch.checked(contexts, actions, following)
         if self._layout and steps.layout != self._layout:
             raise ValueError(
                 f"Steps must keep the parts and shapes of the first ones, {self._layout}; got "
@@ -57,12 +56,12 @@ class VectorLearner:
             )
         return steps, (len(steps),)
 
-    def sides(self, steps: Steps) -> tuple[Array, Array]:
+    def sides(self, steps: StepBatch) -> tuple[Array, Array]:
         """Return the observations and the actions of steps."""
         return steps.observations, steps.actions
 
     def record(
-        self, steps: Steps, rewards: Floats, errors: Floats | None, options: Options
+        self, steps: StepBatch, rewards: Floats, errors: Floats | None, parameters: Parameters
     ) -> None:
         """Add steps, with the `errors` of prediction on those that reveal a reward."""
         if not len(steps):
@@ -71,25 +70,29 @@ class VectorLearner:
         if errors is not None:
             surprises[~np.isnan(rewards)] = errors
         times = self.ledger.n_steps + np.arange(len(steps))
-        self._pending.append(Memory(Steps.joined([steps]), times, rewards, surprises))
-        self.ledger.record(np.zeros(len(steps), dtype=np.int32), rewards, options.half_life)
+        self._pending.append(StepMemory(StepBatch.joined([steps]), times, rewards, surprises))
+        self.ledger.record(np.zeros(len(steps), dtype=np.int32), rewards, parameters.half_life)
         if self.ledger.n_steps - self._settled >= MOST_PENDING:
             with single_threaded():
-                self._settle(options)
+                self._settle(parameters)
 
-    def _settle(self, options: Options) -> None:
+    def _settle(self, parameters: Parameters) -> None:
         if not self._pending:
             return
-        new, self._pending, self._settled = Memory.joined(self._pending), [], self.ledger.n_steps
-        if options.bonus == "rnd":
+        new, self._pending, self._settled = (
+            StepMemory.joined(self._pending),
+            [],
+            self.ledger.n_steps,
+        )
+        if parameters.bonus == "rnd":
             arrivals = new.steps.arrivals
             self._distillation = self._distillation or Distillation(arrivals[0].size, self._seed)
             self._distillation.learn(arrivals)
 
         # The greatest keys are a sample in which each step's weight decays with the half-life.
         luck = np.random.default_rng([self._seed, self._settled]).gumbel(size=len(new))
-        keys = new.times * np.log(2) / options.half_life + luck
-        visits = _extended(self._visits, Memory(new.steps, new.times, new.rewards, keys))
+        keys = new.times * np.log(2) / parameters.half_life + luck
+        visits = _extended(self._visits, StepMemory(new.steps, new.times, new.rewards, keys))
         self._visits = visits[np.argsort(visits.surprises)[-N_VISITS:]]
 
         memory = _extended(self._memory, new[~np.isnan(new.rewards)])
@@ -100,21 +103,21 @@ class VectorLearner:
             memory = memory.thinned(cells, int(most / (1 + GROWTH)))
         self._memory = memory
 
-    def visited(self) -> tuple[Steps, Floats]:
+    def visited(self) -> tuple[StepBatch, Floats]:
         """Return steps that stand for the recent ones, and their shares."""
         assert self._visits is not None
         return self._visits.steps, np.full(len(self._visits), 1 / len(self._visits))
 
     def refit(
-        self, options: Options, rng: np.random.Generator, propensity: None
+        self, parameters: Parameters, rng: np.random.Generator, propensity: None
     ) -> dict[str, float]:
         """Bring the model up to date, and return entries for the history."""
-        self._settle(options)
+        self._settle(parameters)
         assert self._memory is not None
         memory, drifted = self._memory, False
         if not self._tally(memory[memory.times >= self._tallied], len(memory)):
-            model = _fit(memory, options, rng)
-            if options.detect_drift and (later := _after_drift(memory, model, options, rng)):
+            model = _fit(memory, parameters, rng)
+            if parameters.detect_drift and (later := _after_drift(memory, model, parameters, rng)):
                 (memory, model), drifted = later, True
                 self.ledger.restart(memory.rewards)
             self._memory, self.model = memory, model
@@ -123,10 +126,10 @@ class VectorLearner:
         self._tallied, counts = self.ledger.n_steps, self.model.counts
         errors = np.sqrt(self.model.noise[counts > 0] / counts[counts > 0])
         automatic = float(ndtri(0.9) * np.quantile(errors, 0.9))
-        self._threshold = automatic if options.threshold == "auto" else options.threshold
+        self._threshold = automatic if parameters.threshold == "auto" else parameters.threshold
         return {"rewards": len(memory), "drifted": drifted}
 
-    def _tally(self, new: Memory, n_held: int) -> bool:
+    def _tally(self, new: StepMemory, n_held: int) -> bool:
         """Add rewards to the cells and return True, unless a full refit is due."""
         model, n_since = self.model, self.ledger.n_rewards - self._n_rewards_when_full
         if model is None or n_since >= min(GROWTH * self._n_rewards_when_full, n_held):
@@ -151,14 +154,14 @@ class VectorLearner:
         """The deviation of the rewards, once there is a model that has seen them vary."""
         return float(np.sqrt(self.model.variance)) if self.model and self.model.variance else None
 
-    def novelty(self, steps: Steps) -> Floats:
+    def novelty(self, steps: StepBatch) -> Floats:
         """Return how poorly the random network is imitated where some steps lead."""
         if self._distillation is None:
             return np.ones(len(steps))
         with single_threaded():
             return self._distillation.novelty(steps.arrivals)
 
-    def answer(self, steps: Steps, options: Options) -> Answer:
+    def answer(self, steps: StepBatch, parameters: Parameters) -> Answer:
         """Return what is known of some steps."""
         if self.model is None:
             unknown, zeros = np.full(len(steps), np.inf), np.zeros(len(steps))
@@ -166,28 +169,28 @@ class VectorLearner:
         with single_threaded():
             found = self.model.estimate(steps)
         rewards, abstained = found.rewards, found.abstained
-        if options.gate == "none":
+        if parameters.gate == "none":
             rewards, abstained = found.prior, np.zeros_like(abstained)
-        elif options.gate == "threshold":
+        elif parameters.gate == "threshold":
             abstained = HALF_WIDTH * found.std > self._threshold
             rewards = np.where(abstained, found.averages, rewards)
         return Answer(GatedRewards(rewards, found.std, abstained), found.noise, found.counts)
 
 
-def _extended(old: Memory | None, new: Memory) -> Memory:
-    return new if old is None else Memory.joined([old, new])
+def _extended(old: StepMemory | None, new: StepMemory) -> StepMemory:
+    return new if old is None else StepMemory.joined([old, new])
 
 
-def _fit(memory: Memory, options: Options, rng: np.random.Generator) -> FeatureModel:
-    models = {"regressor": options.regressor, "encoder": options.encoder}
+def _fit(memory: StepMemory, parameters: Parameters, rng: np.random.Generator) -> FeatureModel:
+    models = {"regressor": parameters.regressor, "encoder": parameters.encoder}
     return FeatureModel(
-        memory.steps, memory.rewards, rng, weight_power=options.weight_power, **models
+        memory.steps, memory.rewards, rng, weight_power=parameters.weight_power, **models
     )
 
 
 def _after_drift(
-    memory: Memory, model: FeatureModel, options: Options, rng: np.random.Generator
-) -> tuple[Memory, FeatureModel] | None:
+    memory: StepMemory, model: FeatureModel, parameters: Parameters, rng: np.random.Generator
+) -> tuple[StepMemory, FeatureModel] | None:
     """Return the later rewards and their own model, if the earlier ones contradict them.
 
     Errors of prediction also rise when the policy moves somewhere new. But then `model`, which has
@@ -206,6 +209,6 @@ def _after_drift(
     later, together = memory[start:], squares[start:]
     if not start or together.mean() <= squares[:start].mean() + NOTABLE * model.variance:
         return None
-    own = _fit(later, options, rng)
+    own = _fit(later, parameters, rng)
     gains = together - 2 * own.errors**2
     return (later, own) if gains.mean() * np.sqrt(len(gains)) > DEVIATIONS * gains.std() else None

@@ -15,7 +15,7 @@ COVERAGE = 0.9
 HALF_WIDTH = float(ndtri((1 + COVERAGE) / 2))  # In deviations.
 
 
-class Options(Protocol):
+class Parameters(Protocol):
     """The settings of a `PAMC`. They are read at each use, since a user may change them."""
 
     rank: int | str

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bmdp_fast._kernels.types import Array
+from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_array, first_offender
 
 NAMES = ("observations", "actions", "next_observations")
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepBatch:
     """Observations, actions and perhaps their outcomes, along a first axis."""
 
     observations: Array
@@ -24,7 +24,7 @@ class Steps:
     @classmethod
     def checked(
         cls, observations: ArrayLike, actions: ArrayLike, following: ArrayLike | None = None
-    ) -> "Steps":
+    ) -> "StepBatch":
         """Return the steps of a user's arrays, which keep their types so that images stay small."""
         given = (observations, actions) if following is None else (observations, actions, following)
         parts = [_check_batch(*pair) for pair in zip(NAMES, given, strict=False)]
@@ -37,7 +37,7 @@ class Steps:
         return cls(*parts)
 
     @classmethod
-    def joined(cls, batches: "list[Steps]") -> "Steps":
+    def joined(cls, batches: "list[StepBatch]") -> "StepBatch":
         """Return a copy of several batches, end to end."""
         columns = zip(*(vars(batch).values() for batch in batches), strict=True)
         return cls(*(None if parts[0] is None else np.concatenate(parts) for parts in columns))  # type: ignore[arg-type]
@@ -64,8 +64,8 @@ class Steps:
     def __len__(self) -> int:
         return len(self.actions)
 
-    def __getitem__(self, rows: Any) -> "Steps":
-        return Steps(*(part if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
+    def __getitem__(self, rows: Any) -> "StepBatch":
+        return StepBatch(*(part if part is None else part[rows] for part in vars(self).values()))  # type: ignore[arg-type]
 
 
 def _check_batch(name: str, values: ArrayLike) -> Array:
@@ -83,3 +83,38 @@ def _check_batch(name: str, values: ArrayLike) -> Array:
     if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
         raise ValueError(f"{name} must be finite, but {first_offender(name, array, ~finite)}.")
     return array
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    """Steps in their order in time, with their rewards and the errors made before seeing those."""
+
+    steps: StepBatch
+    times: Ints
+    rewards: Floats
+    surprises: Floats  # NaN before there was a model.
+
+    @classmethod
+    def joined(cls, parts: "list[StepMemory]") -> "StepMemory":
+        """Return several memories, end to end."""
+        numbers = zip(*((part.times, part.rewards, part.surprises) for part in parts), strict=True)
+        return cls(StepBatch.joined([part.steps for part in parts]), *map(np.concatenate, numbers))
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, rows: Any) -> "StepMemory":
+        return StepMemory(
+            self.steps[rows], self.times[rows], self.rewards[rows], self.surprises[rows]
+        )
+
+    def thinned(self, cells: Ints, size: int) -> "StepMemory":
+        """Return `size` steps, having dropped the oldest of the fullest cells.
+
+        So a place that the policy has left is remembered. A step's own reward is not consulted,
+        since choosing by it would bias the regression.
+        """
+        order = np.lexsort((-self.times, cells))
+        ages = np.empty(len(self), dtype=np.intp)
+        ages[order] = np.arange(len(self)) - np.searchsorted(cells[order], cells[order])
+        return self[np.sort(np.lexsort((-self.times, ages))[:size])]
