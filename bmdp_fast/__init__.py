@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bmdp_fast.experiments.sweep import sweep as sweep
     from bmdp_fast.io.readers import read_counts as read_counts
     from bmdp_fast.io.readers import read_episodes as read_episodes
-    from bmdp_fast.io.vectors import read_trajectories as read_trajectories
+    from bmdp_fast.io.readers import read_trajectories as read_trajectories
     from bmdp_fast.learning.exploration import explore as explore
     from bmdp_fast.learning.policy import learn_policy as learn_policy
     from bmdp_fast.models import generators as generators
@@ -71,7 +71,7 @@ _HOMES = {
     "plan_many": "planning.planner",
     "read_counts": "io.readers",
     "read_episodes": "io.readers",
-    "read_trajectories": "io.vectors",
+    "read_trajectories": "io.readers",
     "relabel_rewards": "shaping.relabel",
     "robust_pca": "completion.robust_pca",
     "save": "persistence",

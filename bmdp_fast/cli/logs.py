@@ -129,8 +129,8 @@ def read_log_counts(args: argparse.Namespace) -> "Episodes | Trajectories | Tran
 
 def _read(args: argparse.Namespace, *, counting: bool) -> Any:
     from bmdp_fast.io.readers import read_episodes
+    from bmdp_fast.tables.columns import VectorError
     from bmdp_fast.tables.formats.files import as_path, is_minari
-    from bmdp_fast.tables.schema import VectorError
 
     if is_minari(as_path(args.log)):
         from bmdp_fast.integrations.minari import read_minari
@@ -150,7 +150,7 @@ def _read(args: argparse.Namespace, *, counting: bool) -> Any:
 
 
 def _read_vectors(args: argparse.Namespace) -> "Trajectories":
-    from bmdp_fast.io.vectors import read_trajectories
+    from bmdp_fast.io.readers import read_trajectories
 
     options = log_options(args)
     if options.pop("lag") != 1 or options.pop("terminal_contexts") is not None:

@@ -1,1 +1,23 @@
-"""The values that a log is made of: ids, episodes and counts, and the splitter."""
+"""The immutable values that hold a log, and the operations that every method needs on them.
+
+- `episodes` has `Episodes`, a log of discrete contexts, and the random draws that split one.
+- `trajectories` has `Trajectories`, a log of vectors or images.
+- `counts` has `TransitionCounts`, and `edges` counts a log into its sparse arrays.
+- `labelled` is the base of every value that has context and action ids.
+- `steps` lays a log out as a row per transition.
+- `alignment` translates the codes of one value into those of another, by id.
+- `splitting` holds data out.
+- `trimming` finds the part of a graph of counts that a method can use.
+"""
+
+__all__ = [
+    "alignment",
+    "counts",
+    "edges",
+    "episodes",
+    "labelled",
+    "splitting",
+    "steps",
+    "trajectories",
+    "trimming",
+]

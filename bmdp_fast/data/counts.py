@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import (
-    as_pandas,
     check_floats,
     check_number,
     check_range,
@@ -313,22 +312,3 @@ def _whole(name: str, values: ArrayLike) -> Ints:
         raise ValueError(f"{name} must total less than 2^62, got {numbers.sum():g}.")
     given = np.asarray(values)
     return (given if given.dtype.kind in "iu" else numbers).astype(np.int64)
-
-
-def as_counts(data: Any, *, n_jobs: int | None = 1) -> TransitionCounts:
-    """Return the counts of episodes, of a frame of steps or of a sparse matrix."""
-    if isinstance(data, TransitionCounts):
-        return data
-    if isinstance(data := as_pandas(data), pd.DataFrame):
-        from bmdp_fast.io.readers import read_counts
-
-        return read_counts(data)
-    if sp.issparse(data):
-        return TransitionCounts.from_matrices(data)
-    if not isinstance(data, Episodes):
-        raise TypeError(
-            f"X must be Episodes, TransitionCounts or a DataFrame, got {type(data).__name__}. "
-            "Use Episodes.from_arrays for sequences, read_episodes for a file, and the encode "
-            "of a TemporalEncoder for vectors."
-        )
-    return TransitionCounts.from_episodes(data, n_jobs=n_jobs)

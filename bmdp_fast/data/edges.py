@@ -9,8 +9,7 @@ from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Ints
 from bmdp_fast._support.frozen import read_only
 from bmdp_fast._support.threads import spans, thread_map, threads_for
-from bmdp_fast.data.draws import kernel_arrays
-from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.episodes import Episodes, kernel_arrays
 
 MAX_ACTIONS = 2**16
 CHUNK = 2**19  # Rows dealt in one kernel call.

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from bmdp_fast._kernels.hashing import hash_episodes
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.arguments import (
     check_floats,
@@ -15,11 +16,15 @@ from bmdp_fast._support.arguments import (
     check_shape,
     first_offender,
 )
+from bmdp_fast._support.frozen import read_only
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
-from bmdp_fast.data.draws import content_draws, independent_draws
 from bmdp_fast.data.labelled import Labelled, terminals_of
-from bmdp_fast.data.sequences import check_flags, episode_fields, final_contexts
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.columns import ReadOptions
+from bmdp_fast.tables.formats.memory import memory_table
+from bmdp_fast.tables.rows import log_fields, number_rows
+from bmdp_fast.tables.sequences import check_flags, episode_fields, final_contexts
+from bmdp_fast.tables.table import Table
 
 STEPS = ("actions", "rewards", "action_probabilities")  # The fields with an entry per transition.
 
@@ -227,17 +232,9 @@ class Episodes(Labelled):
         >>> Episodes.from_frame(frame, columns={"episode": "visit", "context": "page"})
         Episodes(2 episodes, 2 transitions, 3 contexts, 1 actions)
         """
-        from bmdp_fast.io.frames import frame_episodes
-
-        return frame_episodes(
-            frame,
-            columns=columns,
-            layout=layout,
-            gaps=gaps,
-            lag=lag,
-            terminal_contexts=terminal_contexts,
-            terminated=terminated,
-        )
+        options = ReadOptions(columns, layout, gaps, lag, terminal_contexts, terminated)
+        table = number_rows(memory_table(frame, options.schema), options)
+        return episodes_from_table(table, options)
 
     @property
     def n_transitions(self) -> int:
@@ -380,6 +377,33 @@ revised = Episodes._replace
 endings_of = Episodes._endings
 
 
+def episodes_from_table(table: Table, options: ReadOptions) -> Episodes:
+    """Build the episodes of a table whose rows are numbered."""
+    episodes = episodes_from_codes(**log_fields(table, options))
+    return _stride(episodes, options.lag) if options.lag > 1 else episodes
+
+
+def _stride(episodes: Episodes, lag: int) -> Episodes:
+    """Deal each episode into `lag` interleaved ones, so that every pair `lag` apart counts once."""
+    lengths = episodes.lengths
+    lag = min(lag, int(lengths.max(initial=1)))
+    n_parts = np.minimum(lengths, lag)
+    parent = np.repeat(np.arange(len(lengths)), n_parts)
+    phase = np.arange(len(parent)) - (np.cumsum(n_parts) - n_parts)[parent]
+    sizes = -((phase - lengths[parent]) // lag)
+    offsets: Ints = np.append(0, np.cumsum(sizes))
+    firsts = episodes.offsets[parent] + phase
+    rows = np.repeat(firsts - lag * offsets[:-1], sizes) + lag * np.arange(offsets[-1])
+    reaches_end = rows[offsets[1:] - 1] == episodes.offsets[parent + 1] - 1
+    return revised(
+        episodes,
+        contexts=episodes.contexts[rows],
+        offsets=offsets,
+        terminated=episodes.terminated[parent] & reaches_end,
+        episode_ids=None,
+    )
+
+
 def ends_anywhere(episodes: Episodes) -> bool:
     """Tell whether some episode terminated in a context that is not terminal."""
     last = episodes.contexts[episodes.offsets[1:][episodes.terminated] - 1]
@@ -410,3 +434,38 @@ def _joined(logs: Sequence[Episodes], name: str) -> Floats | None:
 def _ranges(starts: Ints, lengths: Ints) -> Ints:
     """Return ``arange(start, start + length)`` for each pair, end to end."""
     return np.arange(lengths.sum()) + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
+
+
+def kernel_arrays(episodes: Episodes) -> tuple[Ints, Ints, Ints]:
+    """Return the offsets, contexts and actions as kernels take them, with no None."""
+    actions = read_only(np.empty(0, np.int32)) if episodes.actions is None else episodes.actions
+    return episodes.offsets, episodes.contexts, actions
+
+
+def content_draws(episodes: Episodes, seed: int) -> Floats:
+    """Return a uniform number per episode, the same for the same contexts and actions."""
+    draws = np.empty(len(episodes))
+    hash_episodes(*kernel_arrays(episodes), np.uint64(seed), draws)
+    return draws
+
+
+def content_order(episodes: Episodes) -> Ints:
+    """Return the positions of the episodes, in an order that depends only on what they hold."""
+    rest: Array = episodes.terminated.astype(np.float64)
+    for scale, values in enumerate((episodes.rewards, episodes.action_probabilities), 2):
+        if values is not None:
+            owners = np.repeat(np.arange(len(episodes)), episodes.lengths - 1)
+            steps = np.arange(len(owners)) - (episodes.offsets[owners] - owners)
+            marks = np.nan_to_num(values, nan=np.pi) * np.sqrt(steps + scale)
+            rest = rest + np.bincount(owners, marks, len(episodes))
+    return np.lexsort((rest, content_draws(episodes, 0)))
+
+
+def independent_draws(episodes: Episodes, rng: np.random.Generator) -> Floats:
+    """Return a uniform number per episode, with identical episodes drawing apart.
+
+    Short episodes repeat by chance. Kept together, whole actions would fall on one side.
+    """
+    draws = np.empty(len(episodes))
+    draws[content_order(episodes)] = rng.random(len(episodes))
+    return draws

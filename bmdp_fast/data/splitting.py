@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from bmdp_fast._kernels.types import Bools, Ints
-from bmdp_fast.data.counts import TransitionCounts, as_counts
-from bmdp_fast.data.draws import content_order, independent_draws
-from bmdp_fast.data.episodes import Episodes, revised
+from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.episodes import Episodes, content_order, independent_draws, revised
 
 MIN_PIECES = 100  # Long episodes are cut, so that any share can be held out to within about 1%.
 
@@ -72,7 +71,7 @@ def split_counts(
 ) -> tuple[TransitionCounts, TransitionCounts]:
     """Hold out whole episodes where there are some, and single transitions otherwise."""
     if isinstance(data, Episodes):
-        train, test = map(as_counts, split_pieces(data, test_size, rng))
+        train, test = map(TransitionCounts.from_episodes, split_pieces(data, test_size, rng))
         if train.n_transitions and test.n_transitions:
             return train, test
     train, test = counts.split(test_size, random_state=rng)

@@ -9,8 +9,9 @@ from bmdp_fast._support.arguments import as_array
 from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.threads import spans
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes, revised
-from bmdp_fast.data.sequences import check_flags, count_steps
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.sequences import check_flags, count_steps
+from bmdp_fast.tables.vectors import vector_fields
 
 CHUNK = 2**20  # Numbers that are read at a time, so that a mapped file is never loaded whole.
 
@@ -155,9 +156,8 @@ class Trajectories(Frozen):
         >>> Trajectories.from_frame(steps)
         Trajectories(2 episodes, 4 transitions, observations of shape (4,))
         """
-        from bmdp_fast.io.vectors import read_trajectories
-
-        return read_trajectories(frame, columns=columns, gaps=gaps, terminated=terminated)
+        fields = vector_fields(frame, columns=columns, gaps=gaps, terminated=terminated)
+        return cls._from_rows(**fields)
 
     @property
     def n_transitions(self) -> int:

@@ -24,7 +24,6 @@ from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded, threads_for
 from bmdp_fast._support.warnings import NoStructureWarning as NoStructureWarning
 from bmdp_fast.data.alignment import known_entries
-from bmdp_fast.data.counts import as_counts
 from bmdp_fast.data.splitting import split_counts
 from bmdp_fast.decoding import estimation, spectral, warm
 from bmdp_fast.decoding.check import ModelCheck, check_model, describe_fit, describe_states
@@ -36,6 +35,7 @@ from bmdp_fast.decoding.lingering import Repeats
 from bmdp_fast.decoding.search import Means
 from bmdp_fast.decoding.sharded import AnyGraph, ShardedGraph
 from bmdp_fast.decoding.totals import Counted, CountTotals, arrivals_of, whole_counts
+from bmdp_fast.io.readers import as_counts
 from bmdp_fast.linalg.svd import SOLVERS
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.tables.ids import lookup_asked, preview

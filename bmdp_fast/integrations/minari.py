@@ -11,7 +11,7 @@ from bmdp_fast._kernels.types import Array
 from bmdp_fast._support.extras import require
 from bmdp_fast.data.episodes import Episodes, revised
 from bmdp_fast.data.trajectories import Trajectories
-from bmdp_fast.io.frames import spell_like
+from bmdp_fast.tables.rows import spell_like
 
 __all__ = ["read_minari"]
 

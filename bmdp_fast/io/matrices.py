@@ -10,10 +10,10 @@ import pandas as pd
 import scipy.sparse as sp
 
 from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.tables.columns import Schema
 from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
 from bmdp_fast.tables.formats.files import whole_table
 from bmdp_fast.tables.labels import is_unlabelled, without_totals
-from bmdp_fast.tables.schema import Schema
 from bmdp_fast.tables.spelling import as_integers, unescape
 from bmdp_fast.tables.table import Source, Table
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,9 @@ import scipy.sparse as sp
 from bmdp_fast._support.arguments import as_pandas, check_integer
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast.data.counts import TransitionCounts
-from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.io.frames import table_episodes
+from bmdp_fast.data.episodes import Episodes, episodes_from_table
+from bmdp_fast.data.trajectories import Trajectories, trajectories_from_rows
 from bmdp_fast.io.matrices import labelled_rows, read_matrices
-from bmdp_fast.io.options import Columns, Options
-from bmdp_fast.io.steps import number_rows
 from bmdp_fast.io.tallies import (
     add_all,
     are_loose,
@@ -27,16 +25,15 @@ from bmdp_fast.io.tallies import (
     with_one_kind_of_id,
     with_terminals,
 )
-from bmdp_fast.tables.formats.files import file_tables, list_files, no_rows, whole_table
-from bmdp_fast.tables.formats.memory import memory_table
-from bmdp_fast.tables.schema import REWARD_NAMES, Schema
+from bmdp_fast.tables.columns import REWARD_NAMES, Columns, ReadOptions, Schema
+from bmdp_fast.tables.formats.files import list_files, whole_table
 from bmdp_fast.tables.shapes import MatrixError
+from bmdp_fast.tables.sources import CHUNK_SIZE, is_in_memory, joined_log, log_tables, whole_log
 from bmdp_fast.tables.spelling import warn_of_ids
-from bmdp_fast.tables.table import Source, Table, join_tables
+from bmdp_fast.tables.table import Table
+from bmdp_fast.tables.vectors import vector_fields
 
 Location = str | os.PathLike[str]
-
-CHUNK_SIZE = 2**20
 
 
 def read_episodes(
@@ -90,17 +87,57 @@ def read_episodes(
     ...     read_episodes(log).context_ids
     array(['007', 'NA', 'home'], dtype=object)
     """
-    options = Options(columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding)
-    return table_episodes(whole_log(as_pandas(path), options), options)
+    options = ReadOptions(
+        columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding
+    )
+    return episodes_from_table(whole_log(as_pandas(path), options), options)
 
 
-def whole_log(path: Any, options: Options) -> Table:
-    """Return all the rows of a frame or of files, numbered by episode and step."""
-    return _joined(path if _in_memory(path) else list_files(path), options)
+def read_trajectories(
+    path: Location | Iterable[Location],
+    *,
+    columns: Columns = None,
+    layout: str = "auto",
+    gaps: str = "error",
+    terminated: bool = False,
+    names: Sequence[str] | None = None,
+    encoding: str | None = None,
+) -> Trajectories:
+    r"""Read a log whose observations are vectors or images.
 
+    The observation is a column of lists or arrays, or a series of columns such as obs_0 and obs_1.
+    Failing those, it is every column that has no other role. An action may be a series too.
 
-def _joined(source: Any, options: Options) -> Table:
-    return join_tables(list(_log_tables(source, options, 4 * CHUNK_SIZE)))
+    Parameters
+    ----------
+    path : path, folder or list of paths
+        In any format that `read_episodes` reads. A frame or a D4RL-style dict may stand in for it.
+    columns : dict, optional
+        As in `read_episodes`. The context, the next context and the action may each be a list of
+        names, as in ``{"context": ["angle", "speed"]}``.
+    layout : {"auto", "bandit"}
+    gaps, terminated, names, encoding
+        As in `read_episodes`. An observation with an empty cell is missing.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     log = pathlib.Path(folder, "log.csv")
+    ...     _ = log.write_text("episode,angle,speed,action\n1,0.5,0,left\n1,0.4,-0.1,\n")
+    ...     read_trajectories(log)
+    Trajectories(1 episodes, 1 transitions, observations of shape (2,))
+    """
+    fields = vector_fields(
+        path,
+        columns=columns,
+        layout=layout,
+        gaps=gaps,
+        terminated=terminated,
+        names=names,
+        encoding=encoding,
+    )
+    return trajectories_from_rows(**fields)
 
 
 def read_counts(
@@ -145,12 +182,12 @@ def read_counts(
     ...     read_counts(log)
     TransitionCounts(7 transitions, 2 contexts, 1 actions)
     """
-    options = Options(
+    options = ReadOptions(
         columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding, counting=True
     )
     chunk_size = check_integer("chunk_size", chunk_size)
     source = as_pandas(path)
-    source = source if _in_memory(source) or sp.issparse(source) else list_files(source)
+    source = source if is_in_memory(source) or sp.issparse(source) else list_files(source)
     try:
         return _count(source, options, chunk_size, progress)
     except MatrixError:
@@ -161,15 +198,17 @@ def read_counts(
     return with_terminals(read_matrices(source, options.schema), terminal_contexts)
 
 
-def _count(source: Any, options: Options, chunk_size: int, progress: bool) -> TransitionCounts:
+def _count(source: Any, options: ReadOptions, chunk_size: int, progress: bool) -> TransitionCounts:
     if options.lag > 1:
-        return TransitionCounts.from_episodes(table_episodes(_joined(source, options), options))
+        return TransitionCounts.from_episodes(
+            episodes_from_table(joined_log(source, options), options)
+        )
 
     def count(text: frozenset[str]) -> TransitionCounts:
         with progress_bar(progress, "Counting", unit="rows") as advance:
 
             def tables() -> Iterator[Table]:
-                for table in _log_tables(source, options, chunk_size):
+                for table in log_tables(source, options, chunk_size):
                     yield replace(table, text=text)
                     advance(len(table))
 
@@ -179,39 +218,30 @@ def _count(source: Any, options: Options, chunk_size: int, progress: bool) -> Tr
     return with_one_kind_of_id(count)
 
 
+def as_counts(data: Any, *, n_jobs: int | None = 1) -> TransitionCounts:
+    """Return the counts of episodes, of a frame of steps or of a sparse matrix."""
+    if isinstance(data, TransitionCounts):
+        return data
+    if isinstance(data := as_pandas(data), pd.DataFrame):
+        return read_counts(data)
+    if sp.issparse(data):
+        return TransitionCounts.from_matrices(data)
+    if not isinstance(data, Episodes):
+        raise TypeError(
+            f"X must be Episodes, TransitionCounts or a DataFrame, got {type(data).__name__}. "
+            "Use Episodes.from_arrays for sequences, read_episodes for a file, and the encode "
+            "of a TemporalEncoder for vectors."
+        )
+    return TransitionCounts.from_episodes(data, n_jobs=n_jobs)
+
+
 def holds_episodes(path: Any, **choices: Any) -> bool:
     """Tell a log of episodes from a matrix of counts or a table of loose transitions."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Reading the log will give them.
-            return not are_loose(next(_log_tables(list_files(path), Options(**choices), 1000)))
+            return not are_loose(next(log_tables(list_files(path), ReadOptions(**choices), 1000)))
     except MatrixError:
         return False
-
-
-def _in_memory(source: Any) -> bool:
-    return isinstance(source, pd.DataFrame | Mapping)
-
-
-def numbered_tables(source: Source, options: Options, chunk_size: int) -> Iterator[Table]:
-    """Yield the chunks of one file of a log, each with episodes and steps."""
-    row = 0
-    for table in filter(len, file_tables(source, options.schema, chunk_size)):
-        yield number_rows(table, options, row)
-        row += len(table)
-
-
-def _log_tables(source: Any, options: Options, chunk_size: int) -> Iterator[Table]:
-    if sp.issparse(source):
-        raise MatrixError("The source")
-    if _in_memory(source):
-        yield number_rows(memory_table(source, options.schema), options)
-        return
-    tables = (table for file in source for table in numbered_tables(file, options, chunk_size))
-    if (first := next(tables, None)) is None:
-        raise no_rows(source)
-    yield first
-    del first
-    yield from tables
 
 
 def read_reward_table(

@@ -24,12 +24,20 @@ from bmdp_fast.data.counts import (
     stacked_of,
 )
 from bmdp_fast.data.episodes import episodes_from_codes
-from bmdp_fast.io.frames import acting_rows, chain_rows, spell_like
-from bmdp_fast.io.links import Links, is_marked, link_rows, plain_links, whole_transitions
-from bmdp_fast.io.options import Options
-from bmdp_fast.io.steps import refuse_repeat, sort_rows
 from bmdp_fast.tables import ids as vocabulary
-from bmdp_fast.tables.schema import option
+from bmdp_fast.tables.columns import ReadOptions, option
+from bmdp_fast.tables.rows import (
+    Links,
+    acting_rows,
+    chain_rows,
+    is_marked,
+    link_rows,
+    plain_links,
+    refuse_repeat,
+    sort_rows,
+    spell_like,
+    whole_transitions,
+)
 from bmdp_fast.tables.spelling import warn_of_ids
 from bmdp_fast.tables.table import Coded, Table, check_alike, join_tables
 
@@ -163,7 +171,7 @@ def add_all(tallies: Iterable[Tally]) -> Tally:
     return total
 
 
-def finish(total: Tally, options: Options) -> TransitionCounts:
+def finish(total: Tally, options: ReadOptions) -> TransitionCounts:
     """Return the counts of a whole log from the sum of its tallies."""
     ends, counts = join_tables(total.ends), total.counts
     inner = np.empty(0, np.int64)
@@ -211,7 +219,7 @@ def finish(total: Tally, options: Options) -> TransitionCounts:
 
 
 def _finish_loose(
-    counts: TransitionCounts, ends: Table, inner: Array, options: Options
+    counts: TransitionCounts, ends: Table, inner: Array, options: ReadOptions
 ) -> TransitionCounts:
     if "episode" not in ends.made:
         ordered = sort_rows(ends, options.gaps)

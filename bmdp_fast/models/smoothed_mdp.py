@@ -11,10 +11,11 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas, check_codes, check_shape
 from bmdp_fast._support.threads import single_threaded, spans
 from bmdp_fast.data.alignment import known_entries
-from bmdp_fast.data.counts import TransitionCounts, as_counts
+from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.data.steps import first_contexts, steps_of
+from bmdp_fast.io.readers import as_counts
 from bmdp_fast.models.smoothing import MAX_TUNING, Pooled, Weights, learn_weights, mix, state_deltas
 from bmdp_fast.tables.ids import as_contexts, lookup, lookup_known
 

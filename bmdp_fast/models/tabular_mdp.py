@@ -16,9 +16,9 @@ from bmdp_fast._support.arguments import (
     check_shape,
     divisors,
 )
-from bmdp_fast.data.counts import as_counts
 from bmdp_fast.data.episodes import Episodes, ends_anywhere
 from bmdp_fast.data.labelled import Labelled
+from bmdp_fast.io.readers import as_counts
 from bmdp_fast.tables.ids import check_vocabulary, terminal_codes
 from bmdp_fast.tables.labels import by_labels
 

@@ -7,8 +7,9 @@ import numpy as np
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import check_integer, check_number
 from bmdp_fast.data.alignment import recode
-from bmdp_fast.data.counts import as_counts, entries_of
+from bmdp_fast.data.counts import entries_of
 from bmdp_fast.data.steps import tally
+from bmdp_fast.io.readers import as_counts
 from bmdp_fast.models.dynamics import Dynamics
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 from bmdp_fast.planning.behaviour import AVOIDED, logged_behaviour

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bmdp_fast.tables.schema import Schema, is_index, plain, role_of, step_series
+from bmdp_fast.tables.columns import Schema, is_index, plain, role_of, step_series
 from bmdp_fast.tables.spelling import NULLS
 from bmdp_fast.tables.table import Table, join_columns, padded
 

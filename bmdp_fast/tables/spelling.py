@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from bmdp_fast._kernels.types import Array
-from bmdp_fast.tables.schema import AS_VECTORS
+from bmdp_fast.tables.columns import AS_VECTORS
 
 MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "\\n"})
 # What R, pandas, spreadsheets and databases write for an empty cell.

@@ -14,7 +14,7 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.tables import ids as vocabulary
-from bmdp_fast.tables.schema import AS_VECTORS, option, role_of
+from bmdp_fast.tables.columns import AS_VECTORS, option, role_of
 from bmdp_fast.tables.spelling import (
     EMPTY_THEM,
     NO_NUMBER,

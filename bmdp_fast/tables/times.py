@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Ints
-from bmdp_fast.tables.schema import MONTHS, option
+from bmdp_fast.tables.columns import MONTHS, option
 from bmdp_fast.tables.table import Coded, Table
 
 IN_ORDER = f"If each episode's rows are in order, leave the steps out with {option('step', None)}."

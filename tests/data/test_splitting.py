@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import bmdp_fast as bf
-from bmdp_fast.data.draws import independent_draws
+from bmdp_fast.data.episodes import independent_draws
 from bmdp_fast.data.splitting import cut, fold_slices, folds, pieces_of
 
 

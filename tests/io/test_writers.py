@@ -79,7 +79,7 @@ def test_only_text_beyond_ascii_gets_a_byte_order_mark(tmp_path):
 
 @pytest.mark.parametrize("names", ["abcdefgh", "a", "b"])
 def test_csv_is_spelled_as_pandas_would(tmp_path, monkeypatch, names):
-    monkeypatch.setattr("bmdp_fast.io.delimited.ROWS_PER_BLOCK", 2)
+    monkeypatch.setattr("bmdp_fast.io.writers.ROWS_PER_BLOCK", 2)
     frame = pd.DataFrame(
         {
             "a": ['say "hi"', None, "x,y"],

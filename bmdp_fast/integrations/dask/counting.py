@@ -16,12 +16,12 @@ from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.extras import require
 from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.integrations.dask.tasks import compute, task, tree
-from bmdp_fast.io.options import Options
-from bmdp_fast.io.readers import CHUNK_SIZE, numbered_tables
-from bmdp_fast.io.steps import number_rows
 from bmdp_fast.io.tallies import Tally, add_all, finish, tally_piece, with_one_kind_of_id
+from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.files import list_files, no_rows
 from bmdp_fast.tables.formats.memory import memory_table
+from bmdp_fast.tables.rows import number_rows
+from bmdp_fast.tables.sources import CHUNK_SIZE, numbered_tables
 from bmdp_fast.tables.table import FILE_SHIFT, Source, Table
 
 
@@ -55,7 +55,7 @@ def count_transitions(
     >>> count_transitions(dd.from_pandas(frame, npartitions=3))
     TransitionCounts(3 transitions, 2 contexts, 1 actions)
     """
-    options = Options(
+    options = ReadOptions(
         columns, layout, gaps, 1, terminal_contexts, terminated, names, encoding, counting=True
     )
     chunk_size = check_integer("chunk_size", chunk_size)
@@ -89,7 +89,7 @@ def partition_name(number: int, files: list[Source] | None) -> str:
 
 
 def tally_file(
-    file: Source, options: Options, chunk_size: int, text: frozenset[str]
+    file: Source, options: ReadOptions, chunk_size: int, text: frozenset[str]
 ) -> Tally | None:
     """Count one file, on a worker."""
     if not file.path.exists():
@@ -118,7 +118,7 @@ class Shape(NamedTuple):
 
 
 def tally_partition(
-    frame: pd.DataFrame, number: int, options: Options
+    frame: pd.DataFrame, number: int, options: ReadOptions
 ) -> tuple[Tally | None, Shape]:
     """Count one partition of a frame."""
     table = memory_table(frame, options.schema, Source(partition_name(number, None), number))
@@ -137,7 +137,7 @@ def continued(ends: Table, shape: Shape, first: int) -> Table:
     return ends
 
 
-def _tally_frame(frame: Any, options: Options) -> Tally:
+def _tally_frame(frame: Any, options: ReadOptions) -> Tally:
     parts = [
         task(tally_partition, partition, number=number, options=options)
         for number, partition in enumerate(frame.to_delayed())

@@ -17,9 +17,9 @@ from bmdp_fast.decoding.lingering import unexplained_repeats
 from bmdp_fast.decoding.sharded import ShardedGraph
 from bmdp_fast.integrations.dask import pieces, reading
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task, tree
-from bmdp_fast.io.frames import spell_like
-from bmdp_fast.io.options import Options
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.columns import ReadOptions
+from bmdp_fast.tables.rows import spell_like
 from bmdp_fast.tables.spelling import warn_of_ids
 
 ROWS_PER_SHARD = 0.25  # Ends of runs that one task finishes, for each edge that a shard holds.
@@ -81,7 +81,7 @@ def decode(
         random_state=random_state,
     )
     check_parameters(decoder)
-    options = Options(
+    options = ReadOptions(
         columns, layout, gaps, 1, terminal_contexts, terminated, names, encoding, counting=True
     )
     # Imported inside the block below, distributed would lose all its settings when the block ends.
@@ -123,7 +123,7 @@ def _apply(shards: Any, call: tuple[Callable[..., Any], tuple[Any, ...]]) -> Any
     return call[0](shards, *call[1])
 
 
-def distribute(source: Any, options: Options, shard_size: int, progress: bool) -> ShardedGraph:
+def distribute(source: Any, options: ReadOptions, shard_size: int, progress: bool) -> ShardedGraph:
     """Count a log, and shuffle its counts into shards by context."""
     log = reading.read(source, options, int(ROWS_PER_SHARD * shard_size) + 1, progress)
     if not (n_edges := sum(note.n_edges for note in log.notes)):

@@ -16,9 +16,9 @@ from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.integrations.dask import counting
 from bmdp_fast.integrations.dask.pieces import Piece, as_piece
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task
-from bmdp_fast.io.options import Options
 from bmdp_fast.io.tallies import MixedIdsError, Tally, are_loose, finish
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.files import no_rows
 from bmdp_fast.tables.table import Coded, Source, Table, check_alike, join_tables
 
@@ -64,7 +64,7 @@ class Log(NamedTuple):
     n_hands: int
 
 
-def read(source: Any, options: Options, hand_size: int, progress: bool) -> Log:
+def read(source: Any, options: ReadOptions, hand_size: int, progress: bool) -> Log:
     """Count a source, starting again with text ids if some text files show that they are text."""
     files, text = counting.files_of(source), frozenset[str]()
     while True:
@@ -79,7 +79,7 @@ def read(source: Any, options: Options, hand_size: int, progress: bool) -> Log:
 def _read(
     source: Any,
     files: list[Source] | None,
-    options: Options,
+    options: ReadOptions,
     text: frozenset[str],
     hand_size: int,
     progress: bool,
@@ -139,11 +139,11 @@ def _text_roles(notes: tuple[Note, ...], names: list[str], spelled: bool) -> fro
     return frozenset(text - {"episode"})
 
 
-def _count_file(file: Source, options: Options, text: frozenset[str]) -> Counted:
+def _count_file(file: Source, options: ReadOptions, text: frozenset[str]) -> Counted:
     return _packed(counting.tally_file(file, options, CHUNK_SIZE, text))
 
 
-def _count_partition(frame: pd.DataFrame, number: int, options: Options) -> Counted:
+def _count_partition(frame: pd.DataFrame, number: int, options: ReadOptions) -> Counted:
     tally, shape = counting.tally_partition(frame, number, options)
     return _packed(tally)._replace(shape=shape)
 
@@ -199,7 +199,7 @@ def _deal_ends(counted: Counted, first: int, n_hands: int) -> list[Table]:
     return [_some(ends, rows) for rows in np.split(np.argsort(hands, kind="stable"), bounds)]
 
 
-def _finish(tables: list[Table], options: Options, text: frozenset[str]) -> Finished:
+def _finish(tables: list[Table], options: ReadOptions, text: frozenset[str]) -> Finished:
     ends, nothing = replace(join_tables(tables), text=text), np.empty(0, np.int64)
     if not len(ends):
         return Finished(None, nothing, nothing)

@@ -6,9 +6,6 @@ A step's reward counts as withheld if it is NaN, or if ``info["reward_revealed"]
 from bmdp_fast.integrations.gym.collecting import collect_episodes
 from bmdp_fast.integrations.gym.environments import BlockMDPEnv, WithholdRewards
 from bmdp_fast.integrations.gym.online import learn_online
-from bmdp_fast.integrations.gym.spaces import revealed_reward as revealed_reward
-from bmdp_fast.integrations.gym.spaces import space_codes as space_codes
 from bmdp_fast.integrations.gym.wrapper import GateRewards
-from bmdp_fast.integrations.gym.wrapper import check_spaces as check_spaces
 
 __all__ = ["BlockMDPEnv", "GateRewards", "WithholdRewards", "collect_episodes", "learn_online"]

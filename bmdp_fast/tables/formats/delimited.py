@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
+from bmdp_fast.tables.columns import ID_ROLES, Schema, role_of
 from bmdp_fast.tables.formats.blocks import parsing
 from bmdp_fast.tables.formats.headers import UNIT, Header, is_comment
 from bmdp_fast.tables.formats.memory import make_table
-from bmdp_fast.tables.schema import ID_ROLES, Schema, role_of
 from bmdp_fast.tables.table import Column, Source, Table, coded_text
 
 

@@ -13,11 +13,11 @@ from urllib.parse import unquote
 import numpy as np
 
 from bmdp_fast._support.arguments import as_pandas
+from bmdp_fast.tables.columns import Schema
 from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
 from bmdp_fast.tables.formats.lines import split_lines
 from bmdp_fast.tables.formats.memory import memory_table, typed_table
 from bmdp_fast.tables.formats.text import EXCEL, TABULAR, text_tables
-from bmdp_fast.tables.schema import Schema
 from bmdp_fast.tables.shapes import MatrixError, guess_shape
 from bmdp_fast.tables.spelling import as_integers
 from bmdp_fast.tables.table import Source, Table, join_tables

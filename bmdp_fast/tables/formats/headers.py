@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
-from bmdp_fast.tables.schema import Schema, option, plain
+from bmdp_fast.tables.columns import Schema, option, plain
 
 SEPARATORS = (",", "\t", ";", "|", "::", " ")
 UNIT = "\x1f"  # It stands in for "::", since parsers take one character.

@@ -12,9 +12,7 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import as_pandas
-from bmdp_fast.data.sequences import unmasked_lengths
-from bmdp_fast.tables.labels import is_unlabelled
-from bmdp_fast.tables.schema import (
+from bmdp_fast.tables.columns import (
     AS_VECTORS,
     FLAGS,
     ID_ROLES,
@@ -23,6 +21,8 @@ from bmdp_fast.tables.schema import (
     VectorError,
     role_of,
 )
+from bmdp_fast.tables.labels import is_unlabelled
+from bmdp_fast.tables.sequences import unmasked_lengths
 from bmdp_fast.tables.shapes import MatrixError, guess_shape, unfold
 from bmdp_fast.tables.table import Coded, Column, Source, Table, as_column, padded
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain
 
 from bmdp_fast._support.extras import require
+from bmdp_fast.tables.columns import Schema, VectorError
 from bmdp_fast.tables.formats import blocks as text_files
 from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
 from bmdp_fast.tables.formats.delimited import delimited_tables
@@ -22,7 +23,6 @@ from bmdp_fast.tables.formats.headers import (
     split_cells,
 )
 from bmdp_fast.tables.formats.lines import guess_layout, line_tables, sequence_tables, split_lines
-from bmdp_fast.tables.schema import Schema, VectorError
 from bmdp_fast.tables.shapes import MatrixError, guess_shape
 from bmdp_fast.tables.table import Source, Table
 

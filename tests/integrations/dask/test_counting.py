@@ -7,7 +7,7 @@ import pytest
 
 import bmdp_fast as bf
 from bmdp_fast.integrations.dask import count_transitions, decoding
-from bmdp_fast.io.options import Options
+from bmdp_fast.tables.columns import ReadOptions
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -22,7 +22,7 @@ FRAME, COUNTS = LOG.to_frame(), bf.TransitionCounts.from_episodes(LOG)
 
 def counts_in_shards(source, **options):
     """Shuffle a log into several shards, and put their counts together again."""
-    graph = decoding.distribute(source, Options(**options, counting=True), 200, False)
+    graph = decoding.distribute(source, ReadOptions(**options, counting=True), 200, False)
     return graph.run_whole(lambda whole: whole.counts)
 
 

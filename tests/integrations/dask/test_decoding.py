@@ -13,7 +13,7 @@ from bmdp_fast.decoding import starts
 from bmdp_fast.decoding.sharded import ShardedAscent
 from bmdp_fast.integrations.dask import counting, decode
 from bmdp_fast.integrations.dask.decoding import WorkerShards, distribute
-from bmdp_fast.io.options import Options
+from bmdp_fast.tables.columns import ReadOptions
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -51,7 +51,7 @@ def test_a_sweep_sends_only_the_bytes_in_the_manual(monkeypatch):
     log = bf.generators.dirichlet_mdp(n, size, n_actions, random_state=0).simulate(
         n // 2, 21, random_state=0
     )
-    graph = distribute(dd.from_pandas(log.to_frame(), npartitions=1), Options(), 2**17, False)
+    graph = distribute(dd.from_pandas(log.to_frame(), npartitions=1), ReadOptions(), 2**17, False)
     ascent = ShardedAscent(graph, starts.at_random(graph, size, np.random.default_rng(0)), size, 1)
     usual, sent, returned = WorkerShards.map, [], []
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import bmdp_fast as bf
-from bmdp_fast.data.counts import as_counts
+from bmdp_fast.io.readers import as_counts
 
 
 def paths(episodes):

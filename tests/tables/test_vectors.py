@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import bmdp_fast as bf
-from bmdp_fast.tables.schema import VectorError
+from bmdp_fast.tables.columns import VectorError
 
 RNG = np.random.default_rng(0)
 SEEN = RNG.normal(size=(3, 4, 12)).round(3)

@@ -5,7 +5,7 @@ log of ids. The vectors are put back afterwards.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,10 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import as_pandas, check_choice
-from bmdp_fast.data.trajectories import Trajectories, trajectories_from_rows
-from bmdp_fast.io.frames import table_episodes
-from bmdp_fast.io.options import Columns, Options
-from bmdp_fast.io.readers import Location, whole_log
-from bmdp_fast.tables.schema import (
+from bmdp_fast.tables.columns import (
     USUAL_NAMES,
+    Columns,
+    ReadOptions,
     Schema,
     is_index,
     next_names,
@@ -27,11 +25,13 @@ from bmdp_fast.tables.schema import (
     plain,
     role_of,
 )
+from bmdp_fast.tables.rows import log_fields
+from bmdp_fast.tables.sources import whole_log
 from bmdp_fast.tables.table import Coded, Table
 
 
-def read_trajectories(
-    path: Location | Iterable[Location],
+def vector_fields(
+    source: Any,
     *,
     columns: Columns = None,
     layout: str = "auto",
@@ -39,35 +39,11 @@ def read_trajectories(
     terminated: bool = False,
     names: Sequence[str] | None = None,
     encoding: str | None = None,
-) -> Trajectories:
-    r"""Read a log whose observations are vectors or images.
-
-    The observation is a column of lists or arrays, or a series of columns such as obs_0 and obs_1.
-    Failing those, it is every column that has no other role. An action may be a series too.
-
-    Parameters
-    ----------
-    path : path, folder or list of paths
-        In any format that `read_episodes` reads. A frame or a D4RL-style dict may stand in for it.
-    columns : dict, optional
-        As in `read_episodes`. The context, the next context and the action may each be a list of
-        names, as in ``{"context": ["angle", "speed"]}``.
-    layout : {"auto", "bandit"}
-    gaps, terminated, names, encoding
-        As in `read_episodes`. An observation with an empty cell is missing.
-
-    Examples
-    --------
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     log = pathlib.Path(folder, "log.csv")
-    ...     _ = log.write_text("episode,angle,speed,action\n1,0.5,0,left\n1,0.4,-0.1,\n")
-    ...     read_trajectories(log)
-    Trajectories(1 episodes, 1 transitions, observations of shape (2,))
-    """
+) -> dict[str, Any]:
+    """Return the flat arrays of a log of vectors, by name; see `bmdp_fast.read_trajectories`."""
     check_choice("layout", layout, ("auto", "bandit"))
-    options = _Options(columns, layout, gaps, 1, [], terminated, names, encoding)
-    table = whole_log(as_pandas(path), options)
+    options = _VectorOptions(columns, layout, gaps, 1, [], terminated, names, encoding)
+    table = whole_log(as_pandas(source), options)
     observations, n = _vectors(table, "context"), len(table)
     headers = [str(table.names[name]) for name in table.columns if role_of(name) == "context"]
     named = np.array(headers, object) if observations.shape[1:] == (len(headers),) else None
@@ -85,24 +61,22 @@ def read_trajectories(
     if (actions := _vector_actions(table)) is not None:
         stand_ins["action"] = _stand_in(actions, np.arange(n))
     table = replace(table, columns={**table.without(*stand_ins).columns, **stand_ins})
-    log = table_episodes(table, options)
-    rows = log.context_ids[log.contexts]
+    log = log_fields(table, options)
+    rows = log["context_ids"][log["contexts"]]
     # An episode that ended with no observation after its last action repeats the one before.
-    ends = np.flatnonzero(np.isin(rows, log.terminal_contexts))
+    ends = np.flatnonzero(np.isin(rows, log["terminal_contexts"]))
     rows[ends] = rows[ends - 1]
-    taken = None if log.actions is None else log.action_ids[log.actions]
+    taken: Any = log["action_ids"][log["actions"]] if "actions" in log else None
     if actions is not None:
         taken = actions[taken]
         if "action 2" in table.names and not (taken % 1).any():
             taken = taken.astype(np.int64)
-    shared = ("rewards", "action_probabilities", "terminated", "episode_ids")
-    steps = {name: getattr(log, name) for name in shared}
-    return trajectories_from_rows(
-        observations[rows], log.offsets, actions=taken, columns=named, **steps
-    )
+    shared = ("offsets", "rewards", "action_probabilities", "terminated", "episode_ids")
+    steps = {name: log.get(name) for name in shared}
+    return {"observations": observations[rows], "actions": taken, "columns": named, **steps}
 
 
-class _Options(Options):
+class _VectorOptions(ReadOptions):
     @cached_property
     def schema(self) -> Schema:
         chosen = {} if self.columns is None else self.columns
