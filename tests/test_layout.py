@@ -12,8 +12,10 @@ LAYERS = [
     {"_kernels"},
     {"_support"},
     {"linalg"},
+    {"tables"},
     {"data"},
-    {"models", "io"},
+    {"io"},
+    {"models"},
     {"decoding", "completion", "encoding", "planning", "theory"},
     {"shaping"},
     {"learning"},
@@ -22,12 +24,6 @@ LAYERS = [
     {"experiments"},
     {"cli"},
 ]
-# Values are built from frames by one-line calls up into the readers.
-UPWARD = {
-    ("data.episodes", "io.frames"),
-    ("data.counts", "io.readers"),
-    ("data.trajectories", "io.vectors"),
-}
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
     for path in PACKAGE.glob("*/**/*.py")
@@ -46,8 +42,7 @@ def imported(module):
             names |= {alias.name for alias in node.names}
     names = {name.removeprefix("bmdp_fast.") for name in names if name.startswith("bmdp_fast.")}
     names = {name if name in MODULES else f"{name}.__init__" for name in names} & MODULES.keys()
-    outside = {name for name in names if name != f"{module.rpartition('.')[0]}.__init__"}
-    return {name for name in outside if (module, name) not in UPWARD}
+    return {name for name in names if name != f"{module.rpartition('.')[0]}.__init__"}
 
 
 def test_imports_run_downward():

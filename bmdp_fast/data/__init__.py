@@ -7,7 +7,7 @@
 - `steps` lays a log out as a row per transition.
 - `alignment` translates the codes of one value into those of another, by id.
 - `splitting` holds data out.
-- `trimming` finds the part of a graph of counts that a method can use.
+- `trimming` has the decoding paper's rule for leaving out the busiest contexts.
 """
 
 __all__ = [

@@ -14,7 +14,8 @@ from bmdp_fast.shaping.pamc import PAMC, refit_of, version_of
 buffers = require("stable_baselines3.common.buffers", "sb3")
 spaces = require("gymnasium.spaces", "sb3")
 
-from bmdp_fast.integrations.gym import check_spaces, space_codes  # noqa: E402
+from bmdp_fast.integrations.gym.spaces import space_codes  # noqa: E402
+from bmdp_fast.integrations.gym.wrapper import check_spaces  # noqa: E402
 
 __all__ = ["GatedReplayBuffer"]
 
