@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from bmdp_fast.io.readers import read_counts as read_counts
     from bmdp_fast.io.readers import read_episodes as read_episodes
     from bmdp_fast.io.readers import read_trajectories as read_trajectories
-    from bmdp_fast.learning.exploration import explore as explore
-    from bmdp_fast.learning.policy import learn_policy as learn_policy
+    from bmdp_fast.learning.offline.policy import learn_policy as learn_policy
+    from bmdp_fast.learning.online.exploration import explore as explore
     from bmdp_fast.models import generators as generators
     from bmdp_fast.models.block_mdp import BlockMDP as BlockMDP
     from bmdp_fast.models.smoothed_mdp import SmoothedMDP as SmoothedMDP
@@ -63,8 +63,8 @@ _HOMES = {
     "audit_rewards": "completion.audit",
     "estimate_value": "planning.estimates",
     "evaluate_policy": "planning.planner",
-    "explore": "learning.exploration",
-    "learn_policy": "learning.policy",
+    "explore": "learning.online.exploration",
+    "learn_policy": "learning.offline.policy",
     "load": "persistence",
     "misclassification_rate": "decoding.matching",
     "plan": "planning.planner",

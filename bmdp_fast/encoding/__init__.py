@@ -1,1 +1,12 @@
-"""Turning observations into contexts."""
+"""Turning observations into contexts.
+
+`temporal` holds `TemporalEncoder`, which works in stages. `pairs` samples the transitions.
+`features` maps observations to features, after the network in `neural` if one is asked for.
+`canonical` finds the directions among those features that matter, and `search` chooses the features
+on held-out steps. `codebook` cuts the embedding into codes.
+
+`layers` codes tasks in which each step has states of its own. `discretizers` codes samples with no
+regard to time, by k-means or by quantiles.
+"""
+
+__all__ = ["codebook", "discretizers", "features", "layers", "neural", "temporal"]

@@ -7,7 +7,7 @@ correlation analysis, the closed-form relative of a temporal contrastive loss. T
 ending count as two more features of y, and a constant as one more of each side.
 
 What is easy to predict need not be what matters to a policy. So the embedding also holds
-*outlooks*: the rewards and the endings to come, and how each action changes them.
+*value directions*: the rewards and the endings to come, and how each action changes them.
 These are least-squares temporal difference estimates, which the same sums give.
 """
 
@@ -21,13 +21,13 @@ from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.encoding.pairs import Pairs
 
 CHUNK = 2048  # Transitions whose features are held at a time.
-MAX_DIMENSIONS, MAX_OUTLOOKS = 32, 4
+MAX_DIMENSIONS, MAX_VALUE_DIRECTIONS = 32, 4
 RIDGE = 1e-4  # Of each feature's variance. Single precision cannot resolve much less.
 MARGIN = 1.2  # How far above the shuffled pairs' largest eigenvalue a direction must stand.
 LOOKAHEAD = 0.95  # The discount of the rewards and endings to come.
-OUTLOOK_LENGTH = 2  # Of one that is surely no noise, over that of all other directions together.
+VALUE_LENGTH = 2  # Of one that is surely no noise, over that of all other directions together.
 VALUE_RIDGE = 1e-3
-STANDARD_ERRORS = 3  # By which two halves must agree on an outlook.
+STANDARD_ERRORS = 3  # By which two halves must agree on a value direction.
 LEVEL = 1e-5  # The chance of taking noise for structure, for one choice of features.
 
 Map = Callable[[Ints], Floats]  # From positions in the log to a row of numbers for each.
@@ -117,31 +117,33 @@ def _predictability(shares: Floats, crossed: Floats) -> Floats:
 
 
 def embed(sums: Moments) -> Embedding:
-    """Return the directions that stand above the noise, the strongest first, then the outlooks."""
+    """Return the directions that stand above the noise, strongest first, then those of value."""
     strengths, axes = np.linalg.eigh(_predictability(sums.shares, sums.crossed.mean(axis=0)))
     noise = np.linalg.eigvalsh(_predictability(sums.shares, sums.noise))
     kept = np.flatnonzero(strengths > MARGIN * noise.max(initial=0))[::-1][:MAX_DIMENSIONS]
     strengths = np.minimum(strengths[kept] - noise.sum() / max(len(noise), 1), 1)
-    length = OUTLOOK_LENGTH * np.sqrt(strengths.sum() or 1)
-    outlooks = (part * length for part in _reliable_outlooks(sums))
-    weights = sums.whitening @ np.hstack([axes[:, kept] * np.sqrt(strengths), *outlooks])
+    length = VALUE_LENGTH * np.sqrt(strengths.sum() or 1)
+    valued = (part * length for part in _reliable_value_directions(sums))
+    weights = sums.whitening @ np.hstack([axes[:, kept] * np.sqrt(strengths), *valued])
     return Embedding(sums.mean.astype(np.float32), weights.astype(np.float32))
 
 
-def _reliable_outlooks(sums: Moments) -> Iterator[Floats]:
-    """Yield the outlooks on which the halves agree, each as long as their squared correlation."""
+def _reliable_value_directions(sums: Moments) -> Iterator[Floats]:
+    """Yield the value directions on which the halves agree, scaled by their squared correlation."""
     if not sums.crossed[..., -2:].any():
         return
-    halves = (_outlooks(sums.shares, *half) for half in zip(sums.own, sums.crossed, strict=True))
+    halves = (
+        _value_directions(sums.shares, *half) for half in zip(sums.own, sums.crossed, strict=True)
+    )
     for first, second in zip(*halves, strict=True):
         agreement = np.vdot(first, second) / (np.linalg.norm(first) * np.linalg.norm(second) or 1)
         if agreement > STANDARD_ERRORS / np.sqrt(max(len(first), 1)):
             axes, lengths, _ = np.linalg.svd(first + second, full_matrices=False)
-            lengths = lengths[: min(max(len(lengths) - 1, 1), MAX_OUTLOOKS)]
+            lengths = lengths[: min(max(len(lengths) - 1, 1), MAX_VALUE_DIRECTIONS)]
             yield axes[:, : len(lengths)] * lengths * agreement**2 / np.linalg.norm(lengths)
 
 
-def _outlooks(shares: Floats, own: Floats, crossed: Floats) -> list[Floats]:
+def _value_directions(shares: Floats, own: Floats, crossed: Floats) -> list[Floats]:
     """Return the weights of the values, and of the actions' advantages, of rewards and endings."""
     ridge = VALUE_RIDGE * np.eye(own.shape[1])
     step, paid = LOOKAHEAD * crossed[..., :-2], crossed[..., -2:]

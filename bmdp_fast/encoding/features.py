@@ -69,7 +69,7 @@ def fit_scaling(sample: Array, rng: np.random.Generator, *, reduce: bool = True)
     return scaling._replace(basis=np.ascontiguousarray(basis))
 
 
-class Features(NamedTuple):
+class KernelFeatures(NamedTuple):
     """The points z = x `metric`, and beside them exp(-|z - c|^2 / 2) for each landmark c.
 
     Whitened, the bumps are the Nystroem features of a Gaussian kernel.
@@ -90,20 +90,20 @@ class Features(NamedTuple):
         return np.hstack([points, np.exp(bumps, out=bumps)])
 
 
-def linear_features(width: int) -> Features:
+def linear_features(width: int) -> KernelFeatures:
     """Return the inputs themselves as features."""
-    return Features(np.eye(width, dtype=np.float32), np.empty((0, width), np.float32))
+    return KernelFeatures(np.eye(width, dtype=np.float32), np.empty((0, width), np.float32))
 
 
-def kernel_features(sample: Floats, metric: Floats, n_landmarks: int) -> Features:
+def kernel_features(sample: Floats, metric: Floats, n_landmarks: int) -> KernelFeatures:
     """Spread landmarks over a sample, with bumps about as wide as it is in that metric."""
     spread = np.sqrt((sample @ metric).var(axis=0).sum() * BANDWIDTH) or 1
     metric = (metric / spread).astype(np.float32)
     points = sample @ metric
-    return Features(metric, refine(points, points[:n_landmarks], LANDMARK_ROUNDS))
+    return KernelFeatures(metric, refine(points, points[:n_landmarks], LANDMARK_ROUNDS))
 
 
-def learned_metric(features: Features, weights: Floats, sample: Floats) -> Floats:
+def learned_metric(features: KernelFeatures, weights: Floats, sample: Floats) -> Floats:
     """Return the metric that stretches each direction by how fast the embedding changes along it.
 
     This is the average outer product of the gradients, as in recursive feature machines.

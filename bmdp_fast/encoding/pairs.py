@@ -38,7 +38,7 @@ class Pairs(NamedTuple):
         return Pairs._make(column[chosen] for column in self)
 
 
-def shuffled_steps(log: Trajectories, rng: np.random.Generator) -> tuple[Ints, Bools]:
+def sample_steps(log: Trajectories, rng: np.random.Generator) -> tuple[Ints, Bools]:
     """Return the positions of at most `MAX_PAIRS` transitions, and which are held out."""
     order, lengths = _by_content(log), log.lengths - 1
     starts, lengths = (log.offsets[:-1] - np.arange(len(log)))[order], lengths[order]

@@ -12,7 +12,7 @@ import numpy as np
 from bmdp_fast._kernels.types import Floats
 from bmdp_fast.encoding.canonical import Embedding, Map, embed, held_out_score, moments
 from bmdp_fast.encoding.features import (
-    Features,
+    KernelFeatures,
     kernel_features,
     learned_metric,
     linear_features,
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
     """Features, the embedding that was fitted to them, and its held-out score."""
 
     name: str
-    features: Features
+    features: KernelFeatures
     embedding: Embedding
     score: float
 
@@ -49,7 +49,7 @@ def search(
     per_action = len(train.rows) // (PAIRS_PER_LANDMARK * (pairs.groups.max() + 1))
     n_landmarks, tried = int(np.clip(per_action, LANDMARKS // 16, LANDMARKS)), []
 
-    def fit(features: Features, pairs: Pairs) -> Embedding:
+    def fit(features: KernelFeatures, pairs: Pairs) -> Embedding:
         return embed(moments(lambda rows: features(inputs(rows)), pairs))
 
     def attempt(name: str, metric: Floats | None) -> Candidate:

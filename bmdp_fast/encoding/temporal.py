@@ -29,7 +29,7 @@ from bmdp_fast.data.trajectories import (
 from bmdp_fast.encoding import codebook, neural
 from bmdp_fast.encoding.discretizers import KMeansDiscretizer
 from bmdp_fast.encoding.features import CHUNK, check_batch, chunks, fit_scaling
-from bmdp_fast.encoding.pairs import pairs_at, shuffled_steps
+from bmdp_fast.encoding.pairs import pairs_at, sample_steps
 from bmdp_fast.encoding.search import N_TRIALS, SAMPLE, search
 
 FEATURES = ("auto", "linear", "kernel", "neural")
@@ -139,7 +139,7 @@ class TemporalEncoder(
                 f"least {MIN_TRANSITIONS}, and in practice thousands."
             )
         rng, observations = as_generator(self.random_state), log.observations
-        steps, held = shuffled_steps(log, rng)
+        steps, held = sample_steps(log, rng)
         self.observation_shape_, self._columns = observations.shape[1:], column_names(log)
         self.action_encoder_ = _action_encoder(log, steps, rng)
         pairs = pairs_at(log, steps, held, self._action_codes(log, steps))

@@ -8,7 +8,7 @@ import numpy as np
 from bmdp_fast.encoding import neural
 from bmdp_fast.encoding.canonical import Embedding
 from bmdp_fast.encoding.discretizers import KMeansDiscretizer, QuantileDiscretizer
-from bmdp_fast.encoding.features import Features, Scaling
+from bmdp_fast.encoding.features import KernelFeatures, Scaling
 from bmdp_fast.encoding.layers import LayeredEncoder
 from bmdp_fast.encoding.temporal import TemporalEncoder
 from bmdp_fast.persistence.fields import (
@@ -98,7 +98,7 @@ TEMPORAL = estimator_record(
         "_scaling": SCALING,
         "_network": Maybe(_singles("weights")),
         "_map": Record(
-            Features,
+            KernelFeatures,
             {"metric": _singles("inputs points"), "landmarks": _singles("landmarks points")},
         ),
         "_embedding": Record(

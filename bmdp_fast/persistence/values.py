@@ -10,7 +10,7 @@ from bmdp_fast.data.counts import TransitionCounts, entries_of
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.trajectories import Trajectories, continuous_actions
-from bmdp_fast.learning.learned import LearnedPolicy
+from bmdp_fast.learning.offline.learned import LearnedPolicy
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights

@@ -15,11 +15,11 @@ from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.encoding.layers import noise_scaling
-from bmdp_fast.learning.learned import LearnedPolicy, with_encoder
+from bmdp_fast.learning.offline.learned import LearnedPolicy, with_encoder
+from bmdp_fast.learning.offline.policy import learn_policy
 from bmdp_fast.learning.online.layered import LayeredExplorer
 from bmdp_fast.learning.online.pooled import PooledExplorer
-from bmdp_fast.learning.online.record import Played, Record
-from bmdp_fast.learning.policy import learn_policy
+from bmdp_fast.learning.online.record import EpisodeBuffer, Played
 from bmdp_fast.planning.plans import Plan
 from bmdp_fast.tables import ids as vocabulary
 
@@ -92,7 +92,7 @@ def learn_by_playing(
     rng: np.random.Generator,
 ) -> OnlineResult:
     """Explore for the episodes that `play` yields, at most `n_episodes`, and learn a policy."""
-    record, discrete = Record(n_episodes, setting.n_actions), setting.names is not None
+    record, discrete = EpisodeBuffer(n_episodes, setting.n_actions), setting.names is not None
     explorer: LayeredExplorer | PooledExplorer | None = None
 
     def choose(observations: Array, steps: Ints) -> Ints:
@@ -140,7 +140,7 @@ def learn_by_playing(
     return OnlineResult(policy, log, _curve(log, rounds), interrupted)
 
 
-def _log(record: Record, setting: Setting) -> Episodes | Trajectories:
+def _log(record: EpisodeBuffer, setting: Setting) -> Episodes | Trajectories:
     if setting.names is None:
         return record.trajectories(setting.first_action)
     ids, codes = vocabulary.encode("observations", np.fromiter(setting.names, dtype=object))

@@ -5,8 +5,8 @@ import numpy as np
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.encoding.features import Scaling
 from bmdp_fast.encoding.layers import LayeredEncoder, closest, split_codes
-from bmdp_fast.learning.online.optimism import Hopes, best_possible, hopes
-from bmdp_fast.learning.online.record import Record, grown
+from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
+from bmdp_fast.learning.online.record import EpisodeBuffer, grown
 
 MAX_ROUNDS = 1000
 SAMPLE = 1024  # Observations in a test of one step's codes, shared evenly among the cells.
@@ -26,7 +26,7 @@ class LayeredExplorer:
 
     def __init__(
         self,
-        record: Record,
+        record: EpisodeBuffer,
         scaling: Scaling,
         horizon: int,
         discount: float,
@@ -39,7 +39,7 @@ class LayeredExplorer:
         self.counts: list[Array] = [np.zeros((1, record.n_actions, 2))] * horizon
         self.paid: list[Array] = [np.zeros((3, 1, record.n_actions))] * horizon
         self.tested: list[Array] = [np.zeros((1, record.n_actions))] * horizon
-        self.plan: list[Hopes] = []
+        self.plan: list[OptimisticValues] = []
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -153,7 +153,7 @@ class LayeredExplorer:
             chances = counts / np.maximum(tries, 1)[..., None]
             means, (rewards, squares) = chances @ later, paid[1:] / np.maximum(paid[0], 1)
             variances = chances @ later**2 - means**2 + squares - rewards**2
-            plan.append(hopes(rewards + means, variances, tries, ceiling))
+            plan.append(add_bonuses(rewards + means, variances, tries, ceiling))
             values = plan[-1].values()
         self.plan = plan[::-1]
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast.learning.online.record import Record
+from bmdp_fast.learning.online.record import EpisodeBuffer
 
 SPREAD = 0.5  # Each decision scales a bonus by up to this share, so a round tries several actions.
 
 
-class Hopes(NamedTuple):
+class OptimisticValues(NamedTuple):
     """Each action's estimated value [x, a], and the bonus on top of it."""
 
     estimates: Floats
@@ -31,13 +31,17 @@ class Hopes(NamedTuple):
         return (self.estimates[contexts] + scales * self.bonuses[contexts]).argmax(axis=1)
 
 
-def hopes(estimates: Floats, variances: Floats, support: Floats, ceiling: float) -> Hopes:
+def add_bonuses(
+    estimates: Floats, variances: Floats, support: Floats, ceiling: float
+) -> OptimisticValues:
     """Add bonuses to estimates that have `support` transitions behind them."""
     gaps = np.maximum(ceiling - estimates, 0)
     errors = np.sqrt(np.maximum(variances, 0) / (support + 1))
-    return Hopes(estimates, np.minimum(gaps / (support + 1) + errors, gaps) + 1e-9 * ceiling)
+    return OptimisticValues(
+        estimates, np.minimum(gaps / (support + 1) + errors, gaps) + 1e-9 * ceiling
+    )
 
 
-def best_possible(record: Record, n_steps: float) -> float:
+def best_possible(record: EpisodeBuffer, n_steps: float) -> float:
     """Return the best rewards seen, earned at every step. If none was positive, hope for one."""
     return float(record.best @ [n_steps, 1]) or 1.0

@@ -15,8 +15,8 @@ from bmdp_fast.data.steps import Steps, first_contexts, steps_of, tally
 from bmdp_fast.decoding.decoder import LatentStateDecoder, find_prior
 from bmdp_fast.encoding.codebook import MAX_CODES
 from bmdp_fast.encoding.temporal import MIN_TRANSITIONS, TemporalEncoder, fit_quietly
-from bmdp_fast.learning.online.optimism import Hopes, best_possible, hopes
-from bmdp_fast.learning.online.record import Record
+from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
+from bmdp_fast.learning.online.record import EpisodeBuffer
 from bmdp_fast.models.dynamics import dynamics_of
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, smooth
 from bmdp_fast.planning.support import backing
@@ -33,7 +33,7 @@ class PooledExplorer:
 
     def __init__(
         self,
-        record: Record,
+        record: EpisodeBuffer,
         discrete: bool,
         horizon: int | None,
         discount: float,
@@ -45,7 +45,7 @@ class PooledExplorer:
         self.model: SmoothedMDP | None = None
         self.codes, self.labels = np.empty(0, np.int64), np.empty(0, np.int64)
         self.n_fitted, self.values = 0, np.empty(0)
-        self.plan: list[Hopes] = []
+        self.plan: list[OptimisticValues] = []
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -128,7 +128,9 @@ class PooledExplorer:
             later: Floats = np.zeros(model.n_contexts)
             for _ in range(self.horizon):
                 plan.append(
-                    hopes(rewards + dynamics.expect(later), variances(later), support, ceiling)
+                    add_bonuses(
+                        rewards + dynamics.expect(later), variances(later), support, ceiling
+                    )
                 )
                 later = self.discount * plan[-1].values()
         else:
@@ -136,14 +138,16 @@ class PooledExplorer:
             spread = variances(self.discount * values)
             for _ in range(MAX_SWEEPS):
                 estimates = rewards + self.discount * dynamics.expect(values)
-                plan = [hopes(estimates, spread, support, ceiling)]
+                plan = [add_bonuses(estimates, spread, support, ceiling)]
                 before, values = values, plan[0].values()
                 if np.abs(values - before).max() < TOLERANCE * ceiling:
                     break
             self.values = values
         # One more row answers for the contexts that are new.
         rows = np.zeros(model.n_actions), np.ones(model.n_actions)
-        self.plan = [Hopes(*map(np.vstack, zip(stage, rows, strict=True))) for stage in plan[::-1]]
+        self.plan = [
+            OptimisticValues(*map(np.vstack, zip(stage, rows, strict=True))) for stage in plan[::-1]
+        ]
 
 
 def _rewards(steps: Steps, model: SmoothedMDP) -> tuple[Floats, Floats]:

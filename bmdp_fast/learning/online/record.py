@@ -18,7 +18,7 @@ class Played(NamedTuple):
     terminated: bool
 
 
-class Record:
+class EpisodeBuffer:
     """Episodes end to end. Episode i has the rows from ``offsets[i]`` up to ``offsets[i + 1]``.
 
     `actions` and `rewards` have a row beside each observation, of which an episode's last is idle.

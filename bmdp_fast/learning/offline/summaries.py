@@ -7,7 +7,7 @@ from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.data.steps import Steps, tally
 from bmdp_fast.decoding.check import describe_fit
 from bmdp_fast.decoding.decoder import LatentStateDecoder
-from bmdp_fast.learning.fitting import RewardTables
+from bmdp_fast.learning.offline.fitting import RewardTables
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 
 

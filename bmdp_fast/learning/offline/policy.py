@@ -17,9 +17,9 @@ from bmdp_fast.data.steps import steps_of
 from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_as_prior
 from bmdp_fast.encoding.temporal import TemporalEncoder, describe_encoder
-from bmdp_fast.learning import summaries
-from bmdp_fast.learning.fitting import Fitter, block_model, reward_tables
-from bmdp_fast.learning.learned import LearnedPolicy, with_encoder
+from bmdp_fast.learning.offline import summaries
+from bmdp_fast.learning.offline.fitting import Fitter, block_model, reward_tables
+from bmdp_fast.learning.offline.learned import LearnedPolicy, with_encoder
 from bmdp_fast.models.dynamics import dynamics_of
 from bmdp_fast.models.smoothed_mdp import pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights
