@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast._support.threads import spans
 from bmdp_fast.encoding.pairs import Pairs
+from bmdp_fast.linalg.nearest import nearest_centres
 
 MIN_CODES, MAX_CODES = 32, 1024
 MIN_GAIN = 0.01  # Of what is explained already. A doubling that adds less is the last.
@@ -21,17 +21,6 @@ def drawn_in(points: Floats, radius: float) -> Floats:
     return points / np.sqrt(1 + np.einsum("ij,ij->i", points, points) / radius**2)[:, None]
 
 
-def nearest(points: Floats, centres: Floats) -> Ints:
-    """Return the position of the centre that is nearest to each point."""
-    halves = np.square(centres).sum(axis=1) / 2
-    codes = np.empty(len(points), np.int64)
-    for start, stop in spans(len(points), 2**18 // len(centres) + 1):
-        closeness = points[start:stop] @ centres.T
-        closeness -= halves
-        codes[start:stop] = closeness.argmax(axis=1)
-    return codes
-
-
 def group_sums(codes: Ints, values: Floats, size: int) -> Floats:
     """Sum the rows of `values` that have each code."""
     members = np.ones(len(codes), values.dtype), codes, np.arange(len(codes) + 1)
@@ -41,7 +30,7 @@ def group_sums(codes: Ints, values: Floats, size: int) -> Floats:
 def refine(points: Floats, centres: Floats, rounds: int = ROUNDS) -> Floats:
     """Run Lloyd's algorithm, dropping any centre that is left with no point."""
     for _ in range(rounds):
-        codes = nearest(points, centres)
+        codes, _ = nearest_centres(points, centres)
         sizes = np.bincount(codes, minlength=len(centres)).astype(points.dtype)
         centres = group_sums(codes, points, len(centres))[sizes > 0] / sizes[sizes > 0, None]
     return centres
@@ -59,7 +48,7 @@ def codebooks(points: Floats, most: int, rng: np.random.Generator) -> Iterator[F
     size = 1
     while size < most:
         size = min(2 * size, most)
-        gaps = np.square(points - centres[nearest(points, centres)]).sum(axis=1, dtype=np.float64)
+        gaps = nearest_centres(points, centres)[1].astype(np.float64)
         gaps[gaps < 1e-8] = 0
         if not (room := min(size - len(centres), int(np.count_nonzero(gaps)))):
             return
@@ -84,7 +73,8 @@ def choose_codebook(
     most = np.clip(len(points) // (MIN_VISITS * (pairs.groups.max() + 1)), MIN_CODES, MAX_CODES)
     explained = 0.0
     for centres in codebooks(points[~pairs.held], size or int(most), rng):
-        misses = _misses(codes := nearest(points, centres), targets, pairs)
+        codes, _ = nearest_centres(points, centres)
+        misses = _misses(codes, targets, pairs)
         before, explained = explained, _explained(targets, misses, pairs)
         if not size and len(centres) >= MIN_CODES and explained < (1 + MIN_GAIN) * before:
             loss = _rounding_loss(points - centres[codes], misses, pairs)

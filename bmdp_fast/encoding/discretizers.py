@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_array, check_floats, check_integer
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
-from bmdp_fast._support.threads import single_threaded, spans
+from bmdp_fast._support.threads import single_threaded
+from bmdp_fast.linalg.nearest import nearest_centres
 
 Encoder = Callable[[Array], ArrayLike]
 
@@ -112,10 +113,7 @@ class KMeansDiscretizer(_Discretizer):
         if not hasattr(self, "centers_"):  # The full check takes longer than a small batch.
             check_is_fitted(self)
         table = (_table(samples, len(self.mean_)) - self.mean_) / self.scale_
-        centers = (self.centers_ - self.mean_) / self.scale_
-        halves = (centers**2).sum(axis=1) / 2
-        pieces = (table[start:stop] for start, stop in spans(len(table), 4096))
-        return np.concatenate([(halves - piece @ centers.T).argmin(axis=1) for piece in pieces])
+        return nearest_centres(table, (self.centers_ - self.mean_) / self.scale_)[0]
 
 
 class QuantileDiscretizer(_Discretizer):

@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike
 from scipy.special import chdtrc
 from sklearn.covariance import ledoit_wolf
 
-from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.frozen import Frozen
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.trajectories import Trajectories, with_contexts
-from bmdp_fast.encoding.codebook import group_sums, nearest, refine
+from bmdp_fast.encoding.codebook import group_sums, refine
 from bmdp_fast.encoding.features import MAX_WIDTH, Scaling, check_batch, fit_scaling
+from bmdp_fast.linalg.nearest import nearest_centres
 
 SAMPLE = 20_000  # Observations that measure the noise.
 NOISE_FLOOR = 1e-3  # Of the mean variance. States to come may lie where none has yet.
@@ -53,7 +54,7 @@ class LayeredEncoder(Frozen):
         start, stop = self.bounds[step : step + 2]
         pieces = check_batch(observations, self.observation_shape_)
         return start + np.concatenate(
-            [closest(self.scaling, piece, self.centers[start:stop]) for piece in pieces]
+            [nearest_centres(self.scaling(piece), self.centers[start:stop])[0] for piece in pieces]
         )
 
     def encode(self, log: Trajectories) -> Episodes:
@@ -63,15 +64,6 @@ class LayeredEncoder(Frozen):
             rows = log.offsets[:-1][lengths > step] + step
             codes[rows] = self(log.observations[rows], step)
         return with_contexts(log, codes, len(self.centers))
-
-
-def closest(scaling: Scaling, observations: Array, centres: Floats) -> Ints:
-    """Return each observation's nearest centre. The basis goes on the centres, which are fewer."""
-    if len(centres) == 1:
-        return np.zeros(len(observations), np.int64)
-    assert scaling.basis is not None
-    pulls = scaling._replace(basis=None)(observations) @ (scaling.basis @ centres.T)
-    return (pulls - np.square(centres).sum(axis=1) / 2).argmax(axis=1)
 
 
 def noise_scaling(log: Trajectories, rng: np.random.Generator) -> Scaling | None:
@@ -93,7 +85,7 @@ def noise_scaling(log: Trajectories, rng: np.random.Generator) -> Scaling | None
     variances, axes = np.linalg.eigh(ledoit_wolf((inputs - means[steps])[known])[0])
     whitening = axes / np.sqrt(variances.clip(0) + NOISE_FLOOR * (inputs.var(axis=0).mean() or 1))
     tested = ~known & (sizes[steps] > 1)
-    right = nearest(inputs[tested] @ whitening, means @ whitening) == steps[tested]
+    right = nearest_centres(inputs[tested] @ whitening, means @ whitening)[0] == steps[tested]
     tried = np.bincount(steps[tested])
     accuracies = np.bincount(steps[tested], right)[tried > 0] / tried[tried > 0]
     if len(accuracies) < 2 or accuracies.mean() < TOLD:
@@ -108,7 +100,7 @@ def split_codes(points: Floats, centres: Floats, clues: Sequence[tuple[Ints, Int
     outcome.
     """
     centres = refine(points, centres, 1)
-    codes = nearest(points, centres)
+    codes, _ = nearest_centres(points, centres)
     fresh: list[Floats] = []
     for code, centre in enumerate(centres):
         own = codes == code

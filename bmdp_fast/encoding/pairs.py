@@ -7,7 +7,7 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.data.episodes import endings_of
-from bmdp_fast.data.splitting import MIN_PIECES
+from bmdp_fast.data.splitting import MIN_PIECES, folds
 from bmdp_fast.data.trajectories import Trajectories, steps_only
 
 MAX_PAIRS = 100_000  # More sharpen an embedding of a few hundred features very little.
@@ -48,9 +48,7 @@ def sample_steps(log: Trajectories, rng: np.random.Generator) -> tuple[Ints, Boo
     steps = chosen - (ends - lengths)[episodes]
     # Neighbouring steps are alike, so runs of them are held out together.
     run = max(log.n_transitions // MIN_PIECES, 1)
-    pieces = np.unique(chosen - steps % run, return_inverse=True)[1]
-    n_pieces = int(pieces.max()) + 1
-    return starts[episodes] + steps, rng.permutation(n_pieces)[pieces] < HELD_OUT * n_pieces
+    return starts[episodes] + steps, next(folds(chosen - steps % run, HELD_OUT, rng))
 
 
 def pairs_at(log: Trajectories, steps: Ints, held: Bools, actions: Ints) -> Pairs:

@@ -31,6 +31,7 @@ from bmdp_fast.encoding.discretizers import KMeansDiscretizer
 from bmdp_fast.encoding.features import CHUNK, check_batch, chunks, fit_scaling
 from bmdp_fast.encoding.pairs import pairs_at, sample_steps
 from bmdp_fast.encoding.search import N_TRIALS, SAMPLE, search
+from bmdp_fast.linalg.nearest import nearest_centres
 
 FEATURES = ("auto", "linear", "kernel", "neural")
 MIN_TRANSITIONS = 20
@@ -190,7 +191,7 @@ class TemporalEncoder(
     def __call__(self, observations: Trajectories | ArrayLike) -> Ints:
         """Return the code of each observation in a batch or in a log."""
         pieces = self._embedded(observations)
-        return np.concatenate([codebook.nearest(piece, self.centers_) for piece in pieces])
+        return np.concatenate([nearest_centres(piece, self.centers_)[0] for piece in pieces])
 
     @single_threaded()
     def encode(self, log: Trajectories) -> Episodes:

@@ -12,6 +12,7 @@ import numpy as np
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.data.steps import Steps, tally
 from bmdp_fast.models.dynamics import Dynamics
+from bmdp_fast.regression.shrinkage import shrink_means
 
 Shape = tuple[int, int]
 # From contexts, actions, rewards and a shape to each cell's mean reward and that mean's variance.
@@ -86,18 +87,13 @@ def shrunk_means(
     fitted, variances = np.full(shape, rewards.mean()), np.zeros(shape)
     for axes in ((0,), (1,), ()):
         residuals = rewards - fitted[contexts, actions]
-        counts, sums = (
+        counts, sums, squares = (
             tally(contexts, actions, weights, shape).sum(axis=axes, keepdims=True)
-            for weights in (None, residuals)
+            for weights in (None, residuals, residuals**2)
         )
-        n_groups, between = int(np.count_nonzero(counts)), np.sum(sums**2 / np.maximum(counts, 1))
-        total = residuals @ residuals
-        noise = max(total - between, 0) / max(len(rewards) - n_groups, 1)
-        noise = noise if len(rewards) > n_groups else total / len(rewards)
-        spread = max(between - n_groups * noise, 0) / len(rewards)
-        shares = spread / (np.maximum(counts, 1) * spread + noise) if spread else 0.0
-        fitted += shares * sums
-        variances += np.where(counts > 0, shares * noise, spread)
+        shrunk = shrink_means(counts, sums, squares)
+        fitted += shrunk.means
+        variances += shrunk.variances
     return fitted, variances
 
 

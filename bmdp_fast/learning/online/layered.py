@@ -4,9 +4,10 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.encoding.features import Scaling
-from bmdp_fast.encoding.layers import LayeredEncoder, closest, split_codes
+from bmdp_fast.encoding.layers import LayeredEncoder, split_codes
 from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
 from bmdp_fast.learning.online.record import EpisodeBuffer, grown
+from bmdp_fast.linalg.nearest import nearest_centres
 
 MAX_ROUNDS = 1000
 SAMPLE = 1024  # Observations in a test of one step's codes, shared evenly among the cells.
@@ -55,7 +56,7 @@ class LayeredExplorer:
         actions = np.empty(len(steps), np.int64)
         for step in set(steps.tolist()):
             now = steps == step
-            codes = closest(self.scaling, observations[now], self.centres[step])
+            codes, _ = nearest_centres(self.scaling(observations[now]), self.centres[step])
             actions[now] = self.plan[step].choose(codes, self.rng)
         return actions
 
@@ -95,10 +96,10 @@ class LayeredExplorer:
 
     def _code(self, step: int, first: int) -> None:
         rows, centres = self._rows(step, first, acting=False)[0], self.centres[step]
-        single = len(centres) == 1
-        self.codes[rows] = (
-            0 if single else closest(self.scaling, self.record.observations[rows], centres)
-        )
+        self.codes[rows] = 0
+        if len(centres) > 1:
+            points = self.scaling(self.record.observations[rows])
+            self.codes[rows] = nearest_centres(points, centres)[0]
 
     def _outcomes(self, step: int, rows: Ints, episodes: Ints) -> Ints:
         ended = self.record.terminated[episodes] & (self.record.offsets[episodes + 1] == rows + 2)

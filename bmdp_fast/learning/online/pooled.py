@@ -20,6 +20,7 @@ from bmdp_fast.learning.online.record import EpisodeBuffer
 from bmdp_fast.models.dynamics import dynamics_of
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, smooth
 from bmdp_fast.planning.support import backing
+from bmdp_fast.regression.shrinkage import shrink_means
 
 ROUND = 0.03  # Of the episodes so far, played between two plans.
 GROWTH = 1.2  # Of the log, after which the states are found again. Codes wait twice as long.
@@ -153,8 +154,7 @@ class PooledExplorer:
 def _rewards(steps: Steps, model: SmoothedMDP) -> tuple[Floats, Floats]:
     """Return each cell's mean reward, shrunk to that of its state, and the variance of that.
 
-    This is the one-way random effects model, fitted by moments. A round is too short to afford the
-    completer.
+    A round is too short to afford the completer.
     """
     steps, states = steps.take(~np.isnan(steps.rewards)), model.decoding
     cells, shape = (steps.sources, steps.actions), (model.n_contexts, model.n_actions)
@@ -162,11 +162,6 @@ def _rewards(steps: Steps, model: SmoothedMDP) -> tuple[Floats, Floats]:
     sizes, pooled = tally(*cells, None, shape), tally(*blocks[0], None, blocks[1])
     priors = (tally(*blocks[0], steps.rewards, blocks[1]) / np.maximum(pooled, 1))[states]
     misses = steps.rewards - priors[cells]
-    sums, n = tally(*cells, misses, shape), len(misses)
-    total, n_pairs = misses @ misses / max(n, 1), np.vdot(sizes, sizes - 1)
-    # Two rewards of one cell share the part of their miss that belongs to the cell.
-    between = np.clip((np.vdot(sums, sums) - misses @ misses) / max(n_pairs, 1), 0, total)
-    weights = between / np.maximum(between * sizes + total - between, 1e-300)
-    weights[sizes == 0] = 0
-    shrunk = 1 - weights * sizes
-    return priors + weights * sums, shrunk * between + shrunk**2 * total / (pooled[states] + 1)
+    own = shrink_means(sizes, tally(*cells, misses, shape), tally(*cells, misses**2, shape))
+    prior_variances = misses @ misses / max(len(misses), 1) / (pooled[states] + 1)
+    return priors + own.means, own.variances + (1 - own.weights) ** 2 * prior_variances
