@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from bmdp_fast.completion import propensities as propensities
     from bmdp_fast.completion.audit import audit_rewards as audit_rewards
     from bmdp_fast.completion.completer import RewardCompleter as RewardCompleter
-    from bmdp_fast.completion.preferences import PreferenceCompleter as PreferenceCompleter
-    from bmdp_fast.completion.robust_pca import robust_pca as robust_pca
+    from bmdp_fast.completion.convex.robust_pca import robust_pca as robust_pca
+    from bmdp_fast.completion.preferences.completer import (
+        PreferenceCompleter as PreferenceCompleter,
+    )
     from bmdp_fast.data.counts import TransitionCounts as TransitionCounts
     from bmdp_fast.data.episodes import Episodes as Episodes
     from bmdp_fast.data.trajectories import Trajectories as Trajectories
@@ -52,7 +54,7 @@ _HOMES = {
     "LatentStateDecoder": "decoding.decoder",
     "NoStructureWarning": "_support.warnings",
     "PAMC": "shaping.pamc",
-    "PreferenceCompleter": "completion.preferences",
+    "PreferenceCompleter": "completion.preferences.completer",
     "QuantileDiscretizer": "encoding.discretizers",
     "RewardCompleter": "completion.completer",
     "SmoothedMDP": "models.smoothed_mdp",
@@ -73,7 +75,7 @@ _HOMES = {
     "read_episodes": "io.readers",
     "read_trajectories": "io.readers",
     "relabel_rewards": "shaping.relabel",
-    "robust_pca": "completion.robust_pca",
+    "robust_pca": "completion.convex.robust_pca",
     "save": "persistence",
     "sweep": "experiments.sweep",
 }

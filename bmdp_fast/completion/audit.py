@@ -12,17 +12,13 @@ from bmdp_fast._support.arguments import check_number
 from bmdp_fast._support.notebook import Bundle, bundle
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
-from bmdp_fast.completion.cells import cell_keys
-from bmdp_fast.completion.completer import RewardCompleter, fitted_parts
-from bmdp_fast.completion.factors import RewardModel
-from bmdp_fast.completion.intervals import missing_odds
-from bmdp_fast.completion.logged import logged_chances
+from bmdp_fast.completion.completer import RewardCompleter
 from bmdp_fast.completion.pairs import check_rewards, split_pairs
-from bmdp_fast.completion.propensities import (
-    effective_sample_size,
-    inverse_weights,
-)
-from bmdp_fast.completion.selection import fill_rate
+from bmdp_fast.completion.propensities.chances import fill_rate, logged_chances
+from bmdp_fast.completion.propensities.weights import effective_sample_size, inverse_weights
+from bmdp_fast.completion.solver.cells import cell_keys
+from bmdp_fast.completion.solver.factors import RewardModel
+from bmdp_fast.completion.uncertainty.intervals import missing_odds
 from bmdp_fast.tables.ids import encode
 
 ENERGY = 0.9
@@ -166,7 +162,7 @@ def audit_rewards(
     rows, columns = (encode(f"The {name}s of X", pairs[name])[1] for name in pairs)
     given = logged_chances(rows, columns, propensity, action_probability)
     whole = clone(template).fit(pairs, rewards, propensity=given)
-    model, cells, selection = fitted_parts(whole)
+    model, cells, selection = whole.table_.model, whole.table_.cells, whole.table_.selection
     assert selection is not None
     if len(cells.rows) < FEWEST_CELLS:
         raise ValueError(f"An audit needs {FEWEST_CELLS} observed cells, got {len(cells.rows)}.")

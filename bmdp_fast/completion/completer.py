@@ -20,17 +20,8 @@ from bmdp_fast._support.notebook import ShowsItsFit
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded
-from bmdp_fast.completion import intervals
-from bmdp_fast.completion.assembly import prepare
-from bmdp_fast.completion.cells import Cells, group_rewards
-from bmdp_fast.completion.clicks import LIKELIHOODS, check_clicks, click_levels, click_rates
-from bmdp_fast.completion.factors import RewardModel
-from bmdp_fast.completion.fitting import Settings, check_rank, is_robust
-from bmdp_fast.completion.folding import merge_cells, solve_rows, take_rows
-from bmdp_fast.completion.gate import GatedRewards, cell_priors, learn_gate
-from bmdp_fast.completion.holdout import WEIGHTINGS, Weighting, fit_folds, fit_whole, judge_folds
-from bmdp_fast.completion.logged import logged_chances
-from bmdp_fast.completion.outliers import find_outliers, list_outliers
+from bmdp_fast.completion.bounds import check_bounds, reward_bounds
+from bmdp_fast.completion.holdout import fit_folds, fit_whole, judge_folds
 from bmdp_fast.completion.pairs import (
     all_pairs,
     check_rewards,
@@ -39,10 +30,26 @@ from bmdp_fast.completion.pairs import (
     pair_names,
     split_pairs,
 )
-from bmdp_fast.completion.propensities import check_propensity
+from bmdp_fast.completion.propensities.chances import (
+    fill_rate,
+    fit_selection,
+    logged_chances,
+)
+from bmdp_fast.completion.propensities.weighting import WEIGHTINGS, Weighting
+from bmdp_fast.completion.propensities.weights import check_propensity
 from bmdp_fast.completion.ranking import best_actions
-from bmdp_fast.completion.rare import check_bounds, reward_bounds
-from bmdp_fast.completion.selection import Selection, fill_rate, fit_selection
+from bmdp_fast.completion.solver.cells import group_rewards
+from bmdp_fast.completion.solver.fitting import Settings, check_rank, is_robust, prepare
+from bmdp_fast.completion.solver.folding import merge_cells, solve_rows, take_rows
+from bmdp_fast.completion.solver.outliers import find_outliers, list_outliers
+from bmdp_fast.completion.table import CompletedTable
+from bmdp_fast.completion.uncertainty import intervals
+from bmdp_fast.completion.uncertainty.clicks import (
+    LIKELIHOODS,
+    check_clicks,
+    click_levels,
+)
+from bmdp_fast.completion.uncertainty.gate import GatedRewards
 from bmdp_fast.tables.ids import as_ids, encode, lookup, preview, union
 
 POWERS = (0.0, 0.5, 1.0)
@@ -106,6 +113,8 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
     outliers_ : DataFrame
         Columns context, action, reward, residual, count and confirmed. An outlier that repeated
         observations confirm is a real spike, and `predict` includes it; the others are left out.
+    table_ : CompletedTable
+        The fitted model and the observed cells, indexed by code.
     n_iter_ : int
     converged_ : bool
 
@@ -235,11 +244,16 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         self.outliers_ = list_outliers(
             model, cells, outliers, wild_rewards, context_ids, action_ids
         )
-        self._model, self._cells, self._weights = model, cells, weighting.weights(chances, power)
-        self._names = pair_names(X)
-        self._bounds = reward_bounds(rewards, single_rewards) if bounds is None else bounds
-        self._spikes = cells.take(outliers.positions[outliers.confirmed])
-        self._selection, self._calibration = selection, calibration if share else None
+        self.table_ = CompletedTable(
+            model=model,
+            cells=cells,
+            weights=weighting.weights(chances, power),
+            spikes=cells.take(outliers.positions[outliers.confirmed]),
+            bounds=reward_bounds(rewards, single_rewards) if bounds is None else bounds,
+            selection=selection,
+            calibration=calibration if share else None,
+            names=pair_names(X),
+        )
         describe(self)
         return self
 
@@ -251,7 +265,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         intervals' calibration stay as they are, so rewards of unknown actions are left out.
         """
         check_is_fitted(self)
-        model, (contexts, actions) = self._model, split_pairs(X, self._names)
+        model, (contexts, actions) = self.table_.model, split_pairs(X, self.table_.names)
         rewards = check_rewards(y, len(contexts))
         check_bounds(self.bounds, rewards)
         if model.logistic:
@@ -269,7 +283,9 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         moved, touched = lookup(ids, "contexts_", self.contexts_), lookup(ids, "X", new_ids)
         data = touched[codes], columns[known], rewards[known]
         new, _, wild = group_rewards(*data, robust=model.robust, rng=np.random.default_rng(0))
-        cells, kept = merge_cells(self._cells._replace(rows=moved[self._cells.rows]), new)
+        cells, kept = merge_cells(
+            self.table_.cells._replace(rows=moved[self.table_.cells.rows]), new
+        )
         own, model = cells.take(np.isin(cells.rows, touched)), take_rows(model, sources)
         solve_rows(model, own, own_coefficients=self.context_features is None)
 
@@ -278,15 +294,18 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         listed = list_outliers(model, own, outliers, wild_rewards, ids, self.actions_)
         others = self.outliers_[~self.outliers_["context"].isin(new_ids)]
         self.outliers_ = pd.concat([others, listed], ignore_index=True)
-        spikes = self._spikes._replace(rows=moved[self._spikes.rows])
+        spikes = self.table_.spikes._replace(rows=moved[self.table_.spikes.rows])
         confirmed = own.take(outliers.positions[outliers.confirmed])
-        self._spikes = merge_cells(spikes.take(~np.isin(spikes.rows, touched)), confirmed)[0]
-        if self._selection is not None:
-            self._selection = self._selection.with_rows(sources, self._cells, cells)
+        spikes = merge_cells(spikes.take(~np.isin(spikes.rows, touched)), confirmed)[0]
+        if (selection := self.table_.selection) is not None:
+            selection = selection.with_rows(sources, self.table_.cells, cells)
         weights = np.ones(len(cells.rows), dtype=np.float32)
-        weights[kept] = self._weights
+        weights[kept] = self.table_.weights
         weights[np.isin(cells.rows, touched)] = 1
-        self.contexts_, self._model, self._cells, self._weights = ids, model, cells, weights
+        self.contexts_ = ids
+        self.table_ = self.table_._replace(
+            model=model, cells=cells, weights=weights, spikes=spikes, selection=selection
+        )
         return self
 
     def _settings(self, n_contexts: int, n_actions: int, rewards: Floats) -> Settings:
@@ -313,22 +332,14 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
 
     def _codes(self, X: Any) -> tuple[Ints, Ints]:
         check_is_fitted(self)
-        contexts, actions = split_pairs(X, self._names)
+        contexts, actions = split_pairs(X, self.table_.names)
         rows = model_codes("context", self.contexts_, contexts)
         return rows, model_codes("action", self.actions_, actions)
 
-    def _predict(self, rows: Ints, columns: Ints) -> Floats:
-        if self._model.logistic:
-            return click_rates(self._model, self._cells, rows, columns).rewards()
-        rewards = self._model.predict(rows, columns)
-        if len(self._spikes.rows):
-            positions, found = self._spikes.find(rows, columns)
-            rewards[found] = self._spikes.means[positions[found]]
-        return rewards
-
     def predict(self, X: Any) -> Floats:
         """Return the completed rewards of rows of (context, action). Unknown ids are allowed."""
-        return self._predict(*self._codes(X)).clip(*self._bounds)
+        rows, columns = self._codes(X)
+        return self.table_.rewards(rows, columns)
 
     def predict_interval(
         self,
@@ -356,27 +367,8 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         rows, columns = self._codes(X)
         coverage = check_number("coverage", coverage, 0, 1, ends="()")
         chances = None if propensity is None else check_propensity(propensity, len(rows))
-        model = self._model
         check_choice("method", method, intervals.METHODS)
-        if model.logistic:
-            return click_rates(model, self._cells, rows, columns).intervals(coverage)
-        if method == "gaussian":
-            widths = intervals.gaussian_widths(model, self._cells, rows, columns, coverage)
-        elif self._calibration is None or self._selection is None:
-            raise ValueError(
-                "This completer was fitted with calibration_size=0, so it has no conformal "
-                "intervals. Fit it again with calibration_size=0.25."
-            )
-        elif method == "split":
-            widths = intervals.split_widths(self._calibration, len(rows), coverage)
-        else:
-            if chances is None:
-                chances = self._selection.chances(model, rows, columns)
-            data = model.variance(rows, columns), model.noise_variance, chances, coverage
-            widths = intervals.weighted_widths(self._calibration, *data)
-        rewards = self._predict(rows, columns)
-        ends = np.column_stack([rewards - widths, rewards + widths])
-        return ends.clip(*self._bounds, out=ends, where=np.isfinite(ends))
+        return self.table_.intervals(rows, columns, coverage, chances, method)
 
     @single_threaded()
     def predict_gated(self, X: Any) -> GatedRewards:
@@ -391,12 +383,8 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             A named tuple: the posterior mean and deviation of each cell's mean reward, and whether
             completion left it about as uncertain as its own observations do.
         """
-        codes = self._codes(X)
-        if self._model.logistic:
-            return click_rates(self._model, self._cells, *codes).gated(self._cells)
-        fit = self._model, self._cells, self._weights
-        completed, *rest = cell_priors(*fit, *codes)
-        return learn_gate(*fit).blend(completed.clip(*self._bounds), *rest)
+        rows, columns = self._codes(X)
+        return self.table_.gated(rows, columns)
 
     @single_threaded()
     def top(
@@ -421,7 +409,10 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         check_is_fitted(self)
         ids = self.contexts_ if contexts is None else as_ids("contexts", contexts).ravel()
         rows, n = model_codes("context", self.contexts_, ids), check_integer("n", n)
-        fit, n = (self._model, self._cells, self._spikes), min(n, len(self.actions_))
+        fit, n = (
+            (self.table_.model, self.table_.cells, self.table_.spikes),
+            min(n, len(self.actions_)),
+        )
         best = best_actions(*fit, rows, n, unobserved=unobserved, n_jobs=self.n_jobs)
         at, places = np.nonzero(best >= 0)
         pairs = pd.DataFrame({"context": ids[at], "action": self.actions_[best[at, places]]})
@@ -437,31 +428,30 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         """
         check_is_fitted(self)
         contexts, actions = (
-            all_pairs(self.contexts_, self.actions_) if X is None else split_pairs(X, self._names)
+            all_pairs(self.contexts_, self.actions_)
+            if X is None
+            else split_pairs(X, self.table_.names)
         )
         frame = pd.DataFrame({"context": np.asarray(contexts), "action": np.asarray(actions)})
         rows, columns = self._codes(frame)
-        frame["reward"] = self._predict(rows, columns).clip(*self._bounds)
-        if self._calibration is not None or (self._model.logistic and self.calibration_size):
+        frame["reward"] = self.table_.rewards(rows, columns)
+        if self.table_.calibration is not None or (
+            self.table_.model.logistic and self.calibration_size
+        ):
             frame[["low", "high"]] = self.predict_interval(frame, coverage=coverage)
-        positions, found = self._cells.find(rows, columns)
-        frame["count"] = self._cells.counts[positions] * found
-        frame["observed"] = np.where(found, self._cells.means[positions], np.nan)
+        positions, found = self.table_.cells.find(rows, columns)
+        frame["count"] = self.table_.cells.counts[positions] * found
+        frame["observed"] = np.where(found, self.table_.cells.means[positions], np.nan)
         return frame
 
 
 def describe(completer: RewardCompleter) -> None:
     """Set the attributes that follow from a fitted completer's model."""
-    model = completer._model
+    model = completer.table_.model
     completer.likelihood_ = "bernoulli" if model.logistic else "gaussian"
     completer.rank_, completer.noise_ = model.rank, model.noise_variance**0.5
     completer.n_iter_, completer.converged_ = model.n_iter, model.converged
     completer.n_features_in_ = 2
-
-
-def fitted_parts(completer: RewardCompleter) -> tuple[RewardModel, Cells, Selection | None]:
-    """Return a fitted completer's model, its observed cells and its model of being observed."""
-    return completer._model, completer._cells, completer._selection
 
 
 def describe_completer(completer: RewardCompleter) -> str:

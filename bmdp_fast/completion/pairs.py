@@ -7,7 +7,7 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_array, as_pandas, check_floats
-from bmdp_fast.completion.features import align_features
+from bmdp_fast.completion.solver.features import align_features
 from bmdp_fast.tables.ids import encode, lookup, lookup_asked
 
 MAX_PAIRS = 50_000_000

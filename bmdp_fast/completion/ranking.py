@@ -5,9 +5,9 @@ import numpy as np
 from bmdp_fast._kernels.ranking import best_columns
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.threads import spans, thread_map
-from bmdp_fast.completion.cells import Cells
-from bmdp_fast.completion.clicks import click_rates
-from bmdp_fast.completion.factors import RewardModel, Side, rate_moments
+from bmdp_fast.completion.solver.cells import Cells
+from bmdp_fast.completion.solver.factors import RewardModel, Side, rate_moments
+from bmdp_fast.completion.uncertainty.clicks import click_rates
 
 CELLS_PER_BLOCK = 250_000
 

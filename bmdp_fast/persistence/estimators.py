@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from bmdp_fast.completion.cells import Cells
 from bmdp_fast.completion.completer import RewardCompleter, describe
-from bmdp_fast.completion.factors import RewardModel, Side
-from bmdp_fast.completion.features import FeatureTerm
-from bmdp_fast.completion.gate import Gate
-from bmdp_fast.completion.intervals import Calibration
-from bmdp_fast.completion.preferences import PreferenceCompleter
-from bmdp_fast.completion.selection import Selection
-from bmdp_fast.completion.utilities import Utilities
+from bmdp_fast.completion.preferences.comparisons import PreferenceModel
+from bmdp_fast.completion.preferences.completer import PreferenceCompleter
+from bmdp_fast.completion.propensities.chances import Selection
+from bmdp_fast.completion.solver.cells import Cells
+from bmdp_fast.completion.solver.factors import RewardModel, Side
+from bmdp_fast.completion.solver.features import FeatureTerm
+from bmdp_fast.completion.table import CompletedTable
+from bmdp_fast.completion.uncertainty.gate import Gate
+from bmdp_fast.completion.uncertainty.intervals import Calibration
 from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.decoding.totals import CountTotals
 from bmdp_fast.persistence.fields import (
@@ -146,6 +147,15 @@ REWARD_MODEL = Record(
 )
 
 
+def _completer_state(completer: RewardCompleter) -> Any:
+    return SimpleNamespace(**vars(completer), **completer.table_._asdict())
+
+
+def _derive_completer(completer: RewardCompleter) -> None:
+    completer.table_ = CompletedTable._make(map(vars(completer).pop, CompletedTable._fields))
+    describe(completer)
+
+
 COMPLETER = estimator_record(
     RewardCompleter,
     "rank solver weight_power weighting clip robust calibration_size context_features "
@@ -164,13 +174,13 @@ COMPLETER = estimator_record(
                 "confirmed": Numbers(np.bool_, "outliers"),
             }
         ),
-        "_bounds": floats("2", finite=False),
-        "_names": Maybe(Ids("2", vocabulary=False)),
-        "_model": REWARD_MODEL,
-        "_cells": _cells("cells"),
-        "_weights": Numbers(np.float32, "cells", low=0),
-        "_spikes": _cells("spikes"),
-        "_selection": Maybe(
+        "bounds": floats("2", finite=False),
+        "names": Maybe(Ids("2", vocabulary=False)),
+        "model": REWARD_MODEL,
+        "cells": _cells("cells"),
+        "weights": Numbers(np.float32, "cells", low=0),
+        "spikes": _cells("spikes"),
+        "selection": Maybe(
             Record(
                 Selection,
                 {
@@ -181,7 +191,7 @@ COMPLETER = estimator_record(
                 },
             )
         ),
-        "_calibration": Maybe(
+        "calibration": Maybe(
             Record(
                 Calibration,
                 dict.fromkeys(("errors", "spreads", "chances"), floats("scores"))
@@ -192,7 +202,8 @@ COMPLETER = estimator_record(
             )
         ),
     },
-    describe,
+    _derive_completer,
+    _completer_state,
     likelihood=Added(2, Option(), "auto"),
     bounds=Added(2, Limits(), "auto"),
 )
@@ -208,7 +219,7 @@ PREFERENCE_COMPLETER = estimator_record(
         "n_iter_": COUNT,
         "converged_": FLAG,
         "_utilities": Record(
-            Utilities,
+            PreferenceModel,
             {
                 "model": REWARD_MODEL,
                 "cells": _cells("cells"),

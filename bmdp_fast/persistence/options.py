@@ -8,7 +8,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import as_pandas, check_floats
-from bmdp_fast.completion.text import without_text
+from bmdp_fast.completion.solver.features import without_text
 from bmdp_fast.persistence.archive import Archive
 from bmdp_fast.persistence.fields import Field, Ids, Maybe, Numbers, Record
 

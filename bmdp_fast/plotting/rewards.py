@@ -7,7 +7,6 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import check_integer
-from bmdp_fast.completion.completer import fitted_parts
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.plotting.canvas import (
     BLUE,
@@ -69,7 +68,7 @@ def reward_table(completer: Any, *, observed: bool = False, ax: Any = None) -> A
     codes = np.repeat(rows, shape[1]), np.tile(columns, shape[0])
     pairs = _pairs(completer, *codes)
     completed = completer.predict(pairs)
-    cells = fitted_parts(completer)[1]
+    cells = completer.table_.cells
     positions, found = cells.find(*codes)
     means = np.where(found, cells.means[positions], np.nan)
     low, high = np.quantile(np.append(completed, means[found]), [0.01, 0.99])
@@ -114,7 +113,7 @@ def reward_fit(completer: Any, *, ax: Any = None) -> Any:
     'Observed cells'
     """
     expect("completer", completer, "outliers_", FITTED)
-    cells = fitted_parts(completer)[1]
+    cells = completer.table_.cells
     cells = cells.take(spread(len(cells.rows), MAX_POINTS))
     pairs = _pairs(completer, cells.rows, cells.columns)
     completed, abstained = completer.predict(pairs), completer.predict_gated(pairs).abstained

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from bmdp_fast._kernels.types import Array, Floats
-from bmdp_fast.completion.gate import GatedRewards
+from bmdp_fast.completion.uncertainty.gate import GatedRewards
 
 Bonus = Callable[[Array, Array, Floats], ArrayLike]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from bmdp_fast._kernels.gate import record_steps
 from bmdp_fast._kernels.types import Bools, Floats, Ints
-from bmdp_fast.completion.cells import Cells
+from bmdp_fast.completion.solver.cells import Cells
 
 SMOOTHING = 0.1
 WINDOW = 1000

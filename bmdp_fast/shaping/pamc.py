@@ -17,10 +17,10 @@ from bmdp_fast._support.arguments import (
 )
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
-from bmdp_fast.completion.fitting import is_robust
-from bmdp_fast.completion.gate import GatedRewards
-from bmdp_fast.completion.intervals import conformal_quantile
-from bmdp_fast.completion.propensities import check_propensity
+from bmdp_fast.completion.propensities.weights import check_propensity
+from bmdp_fast.completion.solver.fitting import is_robust
+from bmdp_fast.completion.uncertainty.gate import GatedRewards
+from bmdp_fast.completion.uncertainty.intervals import conformal_quantile
 from bmdp_fast.shaping.features.embedding import check_models
 from bmdp_fast.shaping.features.learner import FeatureLearner
 from bmdp_fast.shaping.gate import COVERAGE, Answer, Bonus

@@ -7,8 +7,8 @@ import pytest
 
 import bmdp_fast as bf
 from bmdp_fast._support.arguments import check_codes, check_floats, check_integer
-from bmdp_fast.completion.features import align_features
 from bmdp_fast.completion.pairs import split_pairs
+from bmdp_fast.completion.solver.features import align_features
 
 MASKED = np.ma.masked_equal([[1, -9], [3, 4]], -9)
 NULLABLE = pd.DataFrame({"a": pd.array([1, 3]), "b": pd.array([None, 4.0])})

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bmdp_fast import RewardCompleter
-from bmdp_fast.completion.holdout import Weighting
+from bmdp_fast.completion.propensities.weighting import Weighting
 
 
 def fit(data, *args, given=True, **options):
@@ -45,7 +45,7 @@ def test_estimated_propensities_follow_the_true_ones(problem):
     data = problem((200, 80), fill=0.25, bias=0.7)
     completer = fit(data, given=False, weight_power=0.5)
     cells = np.indices(data.true.shape, dtype=np.int32).reshape(2, -1)
-    chances = completer._selection.chances(completer._model, *cells)
+    chances = completer.table_.selection.chances(completer.table_.model, *cells)
     assert np.corrcoef(np.log(chances), np.log(data.chance.ravel()))[0, 1] > 0.9
     assert chances.mean() == pytest.approx(data.chance.mean(), rel=0.05)
 

@@ -6,11 +6,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast.completion.assembly import fit_unweighted, table_priors
-from bmdp_fast.completion.cells import group_rewards
-from bmdp_fast.completion.fitting import Settings
-from bmdp_fast.completion.gate import learn_gate
-from bmdp_fast.completion.rare import reward_bounds
+from bmdp_fast.completion.bounds import reward_bounds
+from bmdp_fast.completion.solver.cells import group_rewards
+from bmdp_fast.completion.solver.fitting import Settings, fit_unweighted
+from bmdp_fast.completion.uncertainty.gate import learn_gate, table_priors
 from bmdp_fast.data.counts import TransitionCounts, counts_from_edges
 from bmdp_fast.data.edges import count_type
 from bmdp_fast.data.episodes import Episodes

@@ -12,7 +12,7 @@ from scipy.stats import rankdata
 
 from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.threads import single_threaded
-from bmdp_fast.completion.gate import GatedRewards
+from bmdp_fast.completion.uncertainty.gate import GatedRewards
 from bmdp_fast.shaping.features.model import FeatureModel
 from bmdp_fast.shaping.features.novelty import Distillation
 from bmdp_fast.shaping.features.regressors import N_RUNS

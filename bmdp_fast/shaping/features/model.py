@@ -14,7 +14,7 @@ from sklearn.cluster import kmeans_plusplus
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast._support.threads import spans
-from bmdp_fast.completion.gate import CLEAR_GAIN
+from bmdp_fast.completion.uncertainty.gate import CLEAR_GAIN
 from bmdp_fast.shaping.features.embedding import StepEmbedding
 from bmdp_fast.shaping.features.regressors import (
     BLOCK,

@@ -9,19 +9,21 @@ from scipy.special import ndtri
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import check_codes
-from bmdp_fast.completion.assembly import fit_unweighted, table_priors
 from bmdp_fast.completion.audit import ENERGY
-from bmdp_fast.completion.cells import Cells
-from bmdp_fast.completion.factors import RewardModel
-from bmdp_fast.completion.fitting import MAX_AUTOMATIC_RANK, Settings, is_robust, reward_scale
-from bmdp_fast.completion.gate import Gate, GatedRewards, learn_gate
-from bmdp_fast.completion.holdout import Weighting
-from bmdp_fast.completion.propensities import (
-    effective_sample_size,
-    inverse_weights,
-    observation_chance,
+from bmdp_fast.completion.bounds import reward_bounds
+from bmdp_fast.completion.propensities.shares import observation_chance
+from bmdp_fast.completion.propensities.weighting import Weighting
+from bmdp_fast.completion.propensities.weights import effective_sample_size, inverse_weights
+from bmdp_fast.completion.solver.cells import Cells
+from bmdp_fast.completion.solver.factors import RewardModel
+from bmdp_fast.completion.solver.fitting import (
+    MAX_AUTOMATIC_RANK,
+    Settings,
+    fit_unweighted,
+    is_robust,
+    reward_scale,
 )
-from bmdp_fast.completion.rare import reward_bounds
+from bmdp_fast.completion.uncertainty.gate import Gate, GatedRewards, learn_gate, table_priors
 from bmdp_fast.linalg.svd import truncated_svd
 from bmdp_fast.shaping.drift import forget_drifted
 from bmdp_fast.shaping.gate import HALF_WIDTH, Answer, Parameters

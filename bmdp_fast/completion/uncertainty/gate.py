@@ -1,0 +1,119 @@
+"""The gate: trust the completion of a cell as far as it has earned, and its own rewards beyond.
+
+The completion, made without the cell's own rewards, is a prior for the cell's mean. How far true
+means stray from it is learned from the observed cells, as a mixture of normals whose widest parts
+account for real spikes. The gated reward is the posterior mean.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bmdp_fast._kernels.gate import blend_cells
+from bmdp_fast._kernels.types import Bools, Floats, Ints
+from bmdp_fast.completion.solver.cells import Cells
+from bmdp_fast.completion.solver.factors import RewardModel
+
+MIXTURE_SAMPLE = 5000
+MIXTURE_PARTS = 8
+MIXTURE_STEPS = 60
+SPIKY = 2.0
+CLEAR_GAIN = 0.75  # The blend must leave no more than this share of the variance.
+
+
+class GatedRewards(NamedTuple):
+    """Gated estimates, their posterior deviations, and where completion added too little."""
+
+    rewards: Floats
+    std: Floats
+    abstained: Bools
+
+
+class Gate(NamedTuple):
+    """The noise of one reward, the variance of cell means, and the mixture of misfit variances."""
+
+    noise: float
+    variance: float
+    misfits: Floats
+    shares: Floats
+
+    def blend(
+        self, completed: Floats, variances: Floats, counts: Floats, means: Floats
+    ) -> GatedRewards:
+        """Combine completions, made without the cells' own rewards, with those rewards."""
+        rewards, std = np.empty(len(counts)), np.empty(len(counts))
+        blend_cells(completed, variances, counts, means, self.noise, *self[2:], rewards, std)
+        alone = 1 / (1 / self.variance + counts / self.noise)
+        return GatedRewards(rewards, std, std * std > CLEAR_GAIN * alone)
+
+
+def learn_gate(model: RewardModel, cells: Cells, weights: Floats) -> Gate:
+    """Learn the gate from how the fitted cells differ from their left-out completions."""
+    least = 1e-12 * model.scale**2
+    squares, freedom = cells.repeat_squares(robust=model.robust)
+    # With few repeats, noise cannot be told from misfit: lean on an even split.
+    prior = 0 if freedom >= 3 and squares <= least else 2
+    noise = (squares + prior * model.noise_variance / 2) / (freedom + prior)
+    noise = max(min(noise, model.noise_variance), least)
+    thinned = slice(None, None, 1 + len(weights) // MIXTURE_SAMPLE)
+    sample = cells.take(thinned)
+    completed, variances = model.leave_out(sample, weights[thinned])
+    gaps, own = (sample.means - completed) ** 2, noise / sample.counts
+    total = float(cells.means.var())
+    variance = max(total - own.mean(), total / 20, least)
+
+    base = variances + own
+    if not model.robust and _noise_is_spiky(cells, noise):
+        # Luck would pass for real spikes. One normal gives the best linear blend for any noise.
+        misfit = max(float(np.mean(gaps - base)), variance / 20)
+        return Gate(noise, variance, np.array([misfit]), np.ones(1))
+    widest = max(float(np.max(gaps, initial=0)), 4 * variance, float(base.min()))
+    misfits = np.append(0, np.geomspace(np.median(base) / 8, widest, MIXTURE_PARTS - 1))
+    misfits.sort()
+    spread = base[:, None] + misfits
+    logs = -0.5 * (gaps[:, None] / spread + np.log(spread))
+    likelihoods = np.exp(logs - logs.max(axis=1, keepdims=True))
+    shares = 0.25 ** np.arange(MIXTURE_PARTS).clip(max=3)
+    shares /= shares.sum()
+    # One imagined cell that the model misses outright keeps a few good fits from proving much.
+    # Small misfits are hard to tell from none, so a few imagined cells favour none.
+    imagined = np.zeros(MIXTURE_PARTS)
+    imagined[0], imagined[-1] = len(gaps) / 200, 1
+    for _ in range(MIXTURE_STEPS):
+        shares = shares * (1 / (likelihoods @ shares) @ likelihoods) + imagined
+        shares /= shares.sum()
+    return Gate(noise, variance, misfits, shares)
+
+
+def _noise_is_spiky(cells: Cells, noise: float) -> bool:
+    """Tell whether the squares within cells vary far more than Gaussian noise would make them."""
+    freedom = cells.counts - 1.0
+    return bool(np.sum((cells.squares / noise) ** 2) > SPIKY * (freedom @ (freedom + 2)))
+
+
+def cell_priors(
+    model: RewardModel, cells: Cells, weights: Floats, rows: Ints, columns: Ints
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """Return what `Gate.blend` takes, for any cells."""
+    completed, variances = model.predict(rows, columns), model.variance(rows, columns)
+    positions, found = cells.find(rows, columns)
+    fitted = positions[found]
+    completed[found], variances[found] = model.leave_out(cells.take(fitted), weights[fitted])
+    return completed, variances, cells.counts[positions] * found * 1.0, cells.means[positions]
+
+
+class TablePriors(NamedTuple):
+    """What `Gate.blend` takes, for every cell in row order."""
+
+    completed: Floats
+    variances: Floats
+    counts: Floats
+    means: Floats
+
+
+def table_priors(model: RewardModel, cells: Cells, weights: Floats, bounds: Floats) -> TablePriors:
+    """Complete every known cell without its own rewards, within `bounds`."""
+    shape = len(model.rows.means) - 1, len(model.columns.means) - 1
+    rows, columns = np.indices(shape, dtype=np.int32).reshape(2, -1)
+    completed, *rest = cell_priors(model, cells, weights, rows, columns)
+    return TablePriors(completed.clip(*bounds), *rest)
