@@ -66,7 +66,7 @@ def test_generators_of_both_kinds_are_seeds(name, kind):
 
 @pytest.mark.parametrize("method", ["auto", "spectral"])
 def test_threads_that_share_a_large_climb_change_nothing(monkeypatch, method):
-    for module in ("descent", "decoder"):
+    for module in ("graphs.graph", "decoder"):
         monkeypatch.setattr(f"bmdp_fast.decoding.{module}.THREADED_EDGES", 1)
     log = bf.generators.dirichlet_mdp(20_000, 3, 2, random_state=0).simulate(
         30_000, 21, random_state=0

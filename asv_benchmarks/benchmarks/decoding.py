@@ -9,11 +9,12 @@ from typing import ClassVar
 import numpy as np
 
 import bmdp_fast as bf
-from bmdp_fast.decoding import descent, propagation, starts
 from bmdp_fast.decoding.decoder import LatentStateDecoder
-from bmdp_fast.decoding.graph import Graph
-from bmdp_fast.decoding.hierarchy import agglomerate
-from bmdp_fast.decoding.joint import joint_matrix
+from bmdp_fast.decoding.graphs import local_search
+from bmdp_fast.decoding.graphs.graph import Ascent, Graph, best_states
+from bmdp_fast.decoding.search import propagation, starts
+from bmdp_fast.decoding.search.hierarchy import agglomerate
+from bmdp_fast.decoding.search.starts import joint_matrix
 from bmdp_fast.linalg.svd import truncated_svd
 
 from . import episodes
@@ -78,7 +79,7 @@ class Kernels(episodes.Workload):
         bf.spectral.improve(self.graph, self.labels, 8, 1, 1)
 
     def time_exact_moves(self, n_contexts: int) -> None:
-        descent.Ascent(self.graph, self.labels, 8, 1).exact_sweeper()(self.graph.free)
+        Ascent(self.graph, self.labels, 8, 1).exact_sweeper()(self.graph.free)
 
     def time_merge_64_states(self, n_contexts: int) -> None:
         agglomerate(self.many_flows, 0, 32)
@@ -118,10 +119,8 @@ class WholeFit(episodes.Workload):
         sort = best_time(lambda: Graph(bf.TransitionCounts.from_episodes(self.log)))
         graph = Graph(bf.TransitionCounts.from_episodes(self.log))
         labels, scores = graph.labels(self.model.decoding), np.empty((n_contexts, 8), np.float32)
-        table = descent.score_table(graph.flows(labels, 8))
-        sweep = best_time(
-            lambda: descent.best_states(graph, [graph.free], labels, table, scores, 1)
-        )
+        table = local_search.score_table(graph.flows(labels, 8))
+        sweep = best_time(lambda: best_states(graph, [graph.free], labels, table, scores, 1))
         return mean_time(self.log) / (sort + 7 * sweep)
 
     def track_cost_of_choosing_the_states(self, n_contexts: int) -> float:

@@ -1,1 +1,13 @@
-"""Recovery of latent states from transition counts."""
+"""Recovering the latent state behind each context, and the Block MDP over those states.
+
+`decoder` is the estimator, which checks its arguments and keeps the result. It calls `fitting`,
+which takes one request from counts to labels and posteriors. `graphs` holds the counts as the
+algorithms read them, in one process or in shards, and `search` looks for the labels with most
+evidence. `spectral` is the decoding paper's own method, stage by stage.
+
+`lingering` sets aside the steps in which a context merely stays put, and `warm` works from labels
+that are already known. `estimation` turns labels into a model, `check` says how well that model
+suits the log, and `matching` compares two labellings.
+"""
+
+__all__ = ["check", "decoder", "graphs", "lingering", "matching", "spectral", "warm"]

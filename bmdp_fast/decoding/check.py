@@ -14,9 +14,9 @@ from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, entries_of
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.decoding import estimation
-from bmdp_fast.decoding.graph import Graph
-from bmdp_fast.decoding.joint import joint_matrix
+from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.lingering import MIN_EXCESS
+from bmdp_fast.decoding.search.starts import joint_matrix
 from bmdp_fast.linalg.svd import truncated_svd
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import held_out_scores

@@ -9,32 +9,37 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import (
     check_choice,
     check_integer,
     check_number,
-    warn_not_converged,
 )
 from bmdp_fast._support.notebook import ShowsItsFit
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded, threads_for
-from bmdp_fast._support.warnings import NoStructureWarning as NoStructureWarning
+from bmdp_fast._support.warnings import NoStructureWarning
 from bmdp_fast.data.alignment import known_entries
 from bmdp_fast.data.splitting import split_counts
 from bmdp_fast.decoding import estimation, spectral, warm
 from bmdp_fast.decoding.check import ModelCheck, check_model, describe_fit, describe_states
-from bmdp_fast.decoding.descent import THREADED_EDGES
 from bmdp_fast.decoding.fitting import Request, decode
-from bmdp_fast.decoding.graph import Contexts, Graph, Groups, count_free, most_states
-from bmdp_fast.decoding.hierarchy import Hierarchy, agglomerate
+from bmdp_fast.decoding.graphs.contexts import Contexts, Counted, most_states
+from bmdp_fast.decoding.graphs.graph import THREADED_EDGES, Graph, count_free
+from bmdp_fast.decoding.graphs.sharded import (
+    AnyGraph,
+    Groups,
+    ShardedGraph,
+    arrivals_of,
+    graph_of,
+    whole_counts,
+)
 from bmdp_fast.decoding.lingering import Repeats
-from bmdp_fast.decoding.search import Means
-from bmdp_fast.decoding.sharded import AnyGraph, ShardedGraph
-from bmdp_fast.decoding.totals import Counted, CountTotals, arrivals_of, whole_counts
+from bmdp_fast.decoding.search.hierarchy import Hierarchy, agglomerate
+from bmdp_fast.decoding.search.loop import SearchBudget
 from bmdp_fast.io.readers import as_counts
 from bmdp_fast.linalg.svd import SOLVERS
 from bmdp_fast.models.block_mdp import BlockMDP
@@ -157,8 +162,7 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         `init` gives labels to start from, as a Series or dict by id or as an array in the order of
         the sorted ids. Contexts may be left out or marked -1. States then keep their numbers.
         """
-        n_states = check_parameters(self)
-        return self._warn(n_states, self._fit(X, n_states, init))
+        return self._warn(self._fit(X, check_parameters(self), init))
 
     @single_threaded()
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -175,10 +179,12 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
             return self.fit(counts)
         n_states = self._n_free
         init = pd.Series(self.labels_, index=self.contexts_)
-        return self._warn(n_states, self._fit(counts, n_states, init.where(init < n_states, -1)))
+        return self._warn(self._fit(counts, n_states, init.where(init < n_states, -1)))
 
-    def _fit(self, data: Any, n_states: int | None, init: Any, enough: float = math.inf) -> int:
-        """Set the fitted attributes; return how many states the data do not support."""
+    def _fit(
+        self, data: Any, n_states: int | None, init: Any, enough: float = math.inf
+    ) -> list[Warning]:
+        """Set the fitted attributes, and return the findings."""
         n_threads = count_threads(self.n_jobs)
         # A stream of our own can spawn others, whatever kind of generator the user passed.
         rng = np.random.default_rng(as_generator(self.random_state).integers(2**63))
@@ -205,24 +211,28 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
 
         with progress_bar(self.progress, "Decoding", unit="sweeps") as advance:
             request = Request(n_states, int(self.max_states), self.method, lingering, given)
-            budget = float(self.effort), float(self.memory_limit)
-            means = Means(*budget, self.svd_solver, n_threads, advance, enough)
-            found = decode(graph, request, means, rng)
-        source: Contexts = Graph(held_out, n_threads) if self.split_samples else graph
-        if isinstance(graph, ShardedGraph):
-            source = graph.grouped(found.labels, graph.first + found.posteriors.shape[1])
+            budget = SearchBudget(
+                float(self.effort),
+                float(self.memory_limit),
+                self.svd_solver,
+                n_threads,
+                enough=enough,
+            )
+            found = graph.run(decode, advance, request, budget, rng)
+        kept = graph.kept(found.labels, graph.first + found.posteriors.shape[1])
+        source = Graph(held_out, n_threads) if self.split_samples else kept
         self._set_states(graph, source, found.labels, found.posteriors, found.lingers, n_threads)
-        self.counts_: Any = source.counts if isinstance(source, Groups) else counts
+        self.counts_: Any = counts if self.split_samples else kept.counts
         self.contexts_ = self.counts_.context_ids
         self.has_structure_, self.expected_error_ = bool(found.structured), found.expected_error
         self.converged_, self.n_iter_ = bool(found.converged), found.n_iter
         self.selection_ = found.selection
-        return found.n_surplus
+        return self._cautions(n_states, found.n_surplus)
 
     def _set_states(
         self,
         graph: Contexts,
-        source: Contexts,
+        source: Graph | Groups,
         labels: Ints,
         posteriors: Floats,
         lingers: bool,
@@ -236,35 +246,42 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         self.posteriors_ = estimation.public_posteriors(graph, posteriors, self.labels_)
         self.stay_probabilities_: Floats = np.zeros(graph.n_contexts)
         self._move_model: BlockMDP | None = None
-        if lingers and isinstance(source, Graph):
-            self.stay_probabilities_, moves = Repeats(source).explain(labels, size)
+        if lingers:
+            self.stay_probabilities_, moves = Repeats(source.whole()).explain(labels, size)
             self._move_model = estimation.plug_in(Graph(moves), labels, size)
 
-    def _warn(self, n_states: int | None, n_surplus: int) -> Self:
+    def _warn(self, findings: list[Warning]) -> Self:
+        for finding in findings:
+            warnings.warn(finding, stacklevel=4)
+        return self
+
+    def _cautions(self, n_states: int | None, n_surplus: int) -> list[Warning]:
+        """Return the most pressing thing that a user should know of the fit, if there is one."""
         counts, n_decoded = self.counts_, int(np.count_nonzero(self.labels_ >= 0))
         cap = min(self.max_states, most_states(counts))
         if not self.has_structure_ and n_states != 1:
-            warnings.warn(_no_structure(counts, n_decoded), NoStructureWarning, stacklevel=4)
-        elif n_states and n_surplus:
-            warnings.warn(
+            return [NoStructureWarning(_no_structure(counts, n_decoded))]
+        if n_states and n_surplus:
+            message = (
                 f"The data support only about {n_states - n_surplus} of the {n_states} states. The "
                 "others divide a state by chance, and the posteriors allow for that. Try "
-                "n_states='auto'.",
-                stacklevel=4,
+                "n_states='auto'."
             )
-        elif n_states is None and self._n_free == cap and self.n_states_ < n_decoded:
+            return [UserWarning(message)]
+        if n_states is None and self._n_free == cap and self.n_states_ < n_decoded:
             limit = "max_states" if cap == self.max_states else "the size of the tables"
-            warnings.warn(
+            message = (
                 f"The search stopped at {cap} states, the most that {limit} allows, and the data "
-                "may hold more. A real log often does; coarsen gives fewer without a refit.",
-                stacklevel=4,
+                "may hold more. A real log often does; coarsen gives fewer without a refit."
             )
-        elif not self.converged_ and self.method == "auto":
-            warn_not_converged(
+            return [UserWarning(message)]
+        if not self.converged_ and self.method == "auto":
+            message = (
                 f"Labels were still changing after {self.n_iter_} sweeps. Raise effort, or ask for "
                 "fewer states."
             )
-        return self
+            return [ConvergenceWarning(message)]
+        return []
 
     @property
     def _n_free(self) -> int:
@@ -375,16 +392,13 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         other.expected_error_ = estimation.mean_error(graph, posteriors)
         return other
 
-    def _hierarchy(self) -> tuple[Contexts, Ints, Hierarchy]:
+    def _hierarchy(self) -> tuple[Graph | Groups, Ints, Hierarchy]:
         """Return the graph of all the data, its labels, and the merges of their states."""
         self._check_fitted()
-        counts = self.counts_
-        graph = moves = (
-            Groups(counts) if isinstance(counts, CountTotals) else Graph(counts, self.n_jobs)
-        )
+        graph = moves = graph_of(self.counts_, self.n_jobs)
         labels = graph.labels(self.model_.decoding[graph.free])
-        if self._move_model is not None and isinstance(graph, Graph):
-            moves = Graph(Repeats(graph).explain(labels, self.n_states_).moves)
+        if self._move_model is not None:
+            moves = Graph(Repeats(graph.whole()).explain(labels, self.n_states_).moves)
         return graph, labels, agglomerate(moves.flows(labels, self.n_states_), graph.first)
 
     @single_threaded()
@@ -410,7 +424,12 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         enough = CLOSE_ENOUGH * max(heights, default=math.inf)
         other._fit(train, min(self._n_free, count_free(train)), None, enough)
         return check_model(
-            *(self.to_frame(), other.model_, train, test, counts, rng),
+            self.to_frame(),
+            other.model_,
+            train,
+            test,
+            counts,
+            rng,
             lingering=other._probabilities if other._move_model else None,
         )
 
@@ -445,17 +464,13 @@ def check_parameters(decoder: LatentStateDecoder) -> int | None:
     return None
 
 
-def fit_as_prior(decoder: LatentStateDecoder, log: Any) -> LatentStateDecoder:
-    """Fit states that a model only backs off to, so that too few or unsettled ones do no harm."""
-    if check_parameters(decoder):
-        return decoder.fit(log)
-    return decoder if find_prior(decoder, log).has_structure_ else decoder._warn(None, 0)
+@single_threaded()
+def fit_states(decoder: LatentStateDecoder, log: Any) -> list[Warning]:
+    """Fit `decoder`, and return the findings of which its `fit` would warn.
 
-
-def find_prior(decoder: LatentStateDecoder, log: Any) -> LatentStateDecoder:
-    """Choose the number of states and fit them, with no warning."""
-    decoder._fit(log, None, None)
-    return decoder
+    It is for methods that decode as one of their steps, and know which findings matter.
+    """
+    return decoder._fit(log, check_parameters(decoder), None)
 
 
 def _no_structure(counts: Counted, n_decoded: int) -> str:

@@ -6,9 +6,8 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import check_codes, check_shape
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Contexts
-from bmdp_fast.decoding.totals import Counted
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.contexts import Contexts, Counted
 from bmdp_fast.models.block_mdp import BlockMDP
 
 UNSEEN = 0.5  # Imaginary arrivals at every context.

@@ -1,6 +1,5 @@
 """One fit of the decoder, from checked arguments to labels and their posteriors."""
 
-import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.decoding import estimation, spectral, warm
-from bmdp_fast.decoding.descent import silent
-from bmdp_fast.decoding.graph import Contexts, Graph
-from bmdp_fast.decoding.hierarchy import agglomerate
+from bmdp_fast.decoding.graphs.contexts import Contexts
+from bmdp_fast.decoding.graphs.graph import Graph
+from bmdp_fast.decoding.graphs.local_search import Advance
+from bmdp_fast.decoding.graphs.sharded import AnyGraph
+from bmdp_fast.decoding.graphs.solution import Solution, assess
 from bmdp_fast.decoding.lingering import Repeats, may_linger
-from bmdp_fast.decoding.search import Means, Search
-from bmdp_fast.decoding.sharded import AnyGraph, ShardedGraph
-from bmdp_fast.decoding.solution import Solution, assess
-from bmdp_fast.decoding.uncertainty import pooled
+from bmdp_fast.decoding.search.hierarchy import agglomerate
+from bmdp_fast.decoding.search.loop import Search, SearchBudget
+from bmdp_fast.decoding.search.uncertainty import pooled
 
 
 class Request(NamedTuple):
@@ -50,16 +49,18 @@ class Decoding(NamedTuple):
     converged: bool
 
 
-def decode(graph: AnyGraph, request: Request, means: Means, rng: np.random.Generator) -> Decoding:
+def decode(
+    graph: AnyGraph,
+    advance: Advance,
+    request: Request,
+    budget: SearchBudget,
+    rng: np.random.Generator,
+) -> Decoding:
     """Fit the moves if the contexts linger, and all the transitions otherwise."""
-    if isinstance(graph, ShardedGraph) and graph.is_small:
-        # Few enough transitions go to one worker, where every stage can run.
-        quiet = replace(means, advance=silent)
-        return graph.run_whole(_decode_afresh, request._replace(lingering=False), quiet, rng)
-    fitted = None
-    if request.lingering is not False and isinstance(graph, Graph):
-        fitted = _fit_moves(graph, request, means, rng)
-    search, found = fitted or _fit(graph, request, means, rng)
+    fitted, budget = None, replace(budget, advance=advance)
+    if request.lingering is not False:
+        fitted = _fit_moves(graph.whole(), request, budget, rng)
+    search, found = fitted or _fit(graph, request, budget, rng)
     found = found._replace(beliefs=found.posteriors)
     structured, posteriors, n_surplus = search.structured(found), found.posteriors, 0
     labels, order = _numbered(graph, found, request)
@@ -75,21 +76,20 @@ def decode(graph: AnyGraph, request: Request, means: Means, rng: np.random.Gener
     if structured and request.n_states is None:
         error = search.candidates.expected_error(graph, found, labels, error)
     return Decoding(
-        *(labels, posteriors, structured, fitted is not None, n_surplus, error),
-        *(_selection(search, found), found.n_iter, found.converged),
+        labels,
+        posteriors,
+        structured,
+        fitted is not None,
+        n_surplus,
+        error,
+        _selection(search, found),
+        found.n_iter,
+        found.converged,
     )
 
 
-def _decode_afresh(
-    graph: Graph, request: Request, means: Means, rng: np.random.Generator
-) -> Decoding:
-    """Decode without advancing `rng`, so that a task which is run again gives the same result."""
-    with single_threaded():
-        return decode(graph, request, means, copy.deepcopy(rng))
-
-
 def _fit_moves(
-    graph: Graph, request: Request, means: Means, rng: np.random.Generator
+    graph: Graph, request: Request, budget: SearchBudget, rng: np.random.Generator
 ) -> tuple[Search, Solution] | None:
     """Decode the moves, unless the data are to decide and show no need for it."""
     optional = request.lingering is None
@@ -98,41 +98,41 @@ def _fit_moves(
     repeats, one_state = Repeats(graph), (graph.labels(0), graph.first + 1)
     if optional and not repeats.exceed(*one_state):
         return None
-    moves = Graph(repeats.explain(*one_state).moves, means.n_threads)
+    moves = Graph(repeats.explain(*one_state).moves, budget.n_threads)
     # With fewer states than the moves call for, the best summary is that of all the transitions.
-    if optional and request.n_states and _wants_more(moves, request, means, rng):
+    if optional and request.n_states and _wants_more(moves, request, budget, rng):
         return None
-    search, found = _fit(moves, request, means, rng)
+    search, found = _fit(moves, request, budget, rng)
     # Small states that lead to themselves also repeat their contexts.
     if optional and not repeats.exceed(found.labels, found.size):
         return None
     if found.size in (search.least, search.most) or request.method != "auto":
         return search, found
     # One state misjudges how often a busy context comes back, which can set it apart.
-    moves = Graph(repeats.explain(found.labels, found.size).moves, means.n_threads)
-    search = Search(moves, search.least, search.most, means, rng)
+    moves = Graph(repeats.explain(found.labels, found.size).moves, budget.n_threads)
+    search = Search(moves, search.least, search.most, budget, rng)
     return search, search.merged(search.resume(found.labels, found.size), search.least)
 
 
-def _wants_more(graph: Graph, request: Request, means: Means, rng: np.random.Generator) -> bool:
+def _wants_more(
+    graph: Graph, request: Request, budget: SearchBudget, rng: np.random.Generator
+) -> bool:
     """Tell whether the first structure found has more evidence with more states than asked for."""
-    search, found = _fit(graph, request._replace(given=None), replace(means, enough=0), rng)
+    search, found = _fit(graph, request._replace(given=None), replace(budget, enough=0), rng)
     curve = search.candidates.curve
     return any(size > found.size and curve[size][0] > found.evidence for size in curve)
 
 
 def _fit(
-    graph: AnyGraph, request: Request, means: Means, rng: np.random.Generator
+    graph: AnyGraph, request: Request, budget: SearchBudget, rng: np.random.Generator
 ) -> tuple[Search, Solution]:
     least = most = graph.first + (request.n_states or 1)
     if request.n_states is None:
         most = graph.first + min(request.max_states, len(graph.free), graph.max_states)
-    search = Search(graph, least, most, means, rng)
+    search = Search(graph, least, most, budget, rng)
     if most == search.one_state.size:
         return search, search.one_state
-    if isinstance(graph, ShardedGraph):
-        return search, search.run()
-    start = None if request.given is None else warm.spread(graph, request.given, most)
+    start = None if request.given is None else warm.spread(graph.whole(), request.given, most)
     if request.method == "auto":
         return search, search.run() if start is None else search.resume(start, most)
     size = most if request.n_states else search.run().size
@@ -140,8 +140,10 @@ def _fit(
         return search, search.one_state
     if start is None:
         n_states = size - graph.first
-        start = spectral.initial_labels(graph, n_states, means.svd_solver, rng, means.n_threads)
-    improved = spectral.improve(graph, start, size, None, means.n_threads, means.advance)
+        start = spectral.initial_labels(
+            graph.whole(), n_states, budget.svd_solver, rng, budget.n_threads
+        )
+    improved = spectral.improve(graph.whole(), start, size, None, budget.n_threads, budget.advance)
     return search, search.candidates.add(assess(graph, improved, with_prior=False))
 
 

@@ -17,9 +17,9 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.data.counts import TransitionCounts, counts_from_edges, entries_of
 from bmdp_fast.data.edges import frozen_edges
 from bmdp_fast.data.labelled import terminals_of
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Graph
-from bmdp_fast.decoding.totals import CountTotals
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.graph import Graph
+from bmdp_fast.decoding.graphs.sharded import CountTotals
 
 MIN_EXCESS = 0.02  # Unexplained repeats below this share of the transitions distort nothing.
 MIN_SPREADS = 4.0  # The excess must also be so many standard deviations.
@@ -91,7 +91,10 @@ class Repeats:
         edges = np.searchsorted(used, indptr), targets[used], actions[used], weights[used]
         return counts_from_edges(
             frozen_edges(edges),
-            *(counts.starts, counts.context_ids, counts.action_ids, counts.terminal_contexts),
+            counts.starts,
+            counts.context_ids,
+            counts.action_ids,
+            counts.terminal_contexts,
         )
 
 

@@ -25,10 +25,11 @@ from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded, thread_map
 from bmdp_fast.data.counts import TransitionCounts, entries_of
 from bmdp_fast.data.trimming import TrimmingWarning, trimmed_contexts, trimmed_matrices
-from bmdp_fast.decoding.clustering import cluster
-from bmdp_fast.decoding.descent import Advance, Labelling, best_states, score_table, silent
 from bmdp_fast.decoding.estimation import check_labels, plug_in, public_labels
-from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.decoding.graphs.graph import Graph, best_states
+from bmdp_fast.decoding.graphs.local_search import Advance, score_table, silent
+from bmdp_fast.decoding.graphs.solution import Labelling
+from bmdp_fast.decoding.search.clustering import cluster
 from bmdp_fast.io.readers import as_counts
 from bmdp_fast.linalg.svd import DENSE_SIDE, truncated_svd
 from bmdp_fast.models.block_mdp import BlockMDP

@@ -1,4 +1,4 @@
-"""Starting from labels that are already known for some of the contexts."""
+"""Working from labels that are already known: warm starts, and labelling again from other data."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
+from scipy.special import softmax
 
-from bmdp_fast._kernels.types import Ints
+from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import padded
 from bmdp_fast._support.arguments import check_codes, check_shape
-from bmdp_fast.decoding.descent import best_states, score_table
-from bmdp_fast.decoding.graph import Contexts, Graph
+from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.decoding.estimation import public_labels, public_order
+from bmdp_fast.decoding.graphs.contexts import Contexts
+from bmdp_fast.decoding.graphs.graph import Graph, best_states
+from bmdp_fast.decoding.graphs.local_search import score_table
+from bmdp_fast.decoding.graphs.solution import IMPOSSIBLE
 from bmdp_fast.decoding.matching import overlaps
-from bmdp_fast.decoding.solution import IMPOSSIBLE
 from bmdp_fast.tables.ids import lookup, preview
 
 SPREAD_ROUNDS = 3
@@ -52,3 +56,19 @@ def kept_numbers(given: Ints, found: Ints, n_states: int) -> Ints:
     """Return, for each given state, the found state that best continues it."""
     table = overlaps(given[given >= 0], found[given >= 0], (n_states, n_states))
     return linear_sum_assignment(table + np.eye(n_states) / 2, maximize=True)[1]
+
+
+def relabel(counts: TransitionCounts, labels: Ints, n_states: int) -> tuple[Ints, Floats]:
+    """Return labels and posteriors from `counts` alone, given the neighbours' `labels`.
+
+    `n_states` includes the terminal ones, and all are numbered as a decoder numbers them.
+    """
+    graph = Graph(counts)
+    first = graph.first
+    ours = graph.labels(np.maximum(labels[graph.free], 0))
+    scores = np.zeros((graph.n_contexts, padded(n_states)), np.float32)
+    table = score_table(graph.flows(ours, n_states))
+    found = best_states(graph, graph.pieces(graph.free, 2**22), ours, table, scores, 1)
+    scores[:, :first] = -np.inf
+    posteriors = softmax(scores[:, public_order(graph, n_states)], axis=1)
+    return public_labels(graph, found, n_states), posteriors

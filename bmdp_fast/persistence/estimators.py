@@ -16,7 +16,7 @@ from bmdp_fast.completion.table import CompletedTable
 from bmdp_fast.completion.uncertainty.gate import Gate
 from bmdp_fast.completion.uncertainty.intervals import Calibration
 from bmdp_fast.decoding.decoder import LatentStateDecoder
-from bmdp_fast.decoding.totals import CountTotals
+from bmdp_fast.decoding.graphs.sharded import CountTotals
 from bmdp_fast.persistence.fields import (
     COUNT,
     FLAG,

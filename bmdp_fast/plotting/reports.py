@@ -10,7 +10,7 @@ import numpy as np
 from bmdp_fast._support.atomic import replacing
 from bmdp_fast._support.extras import require
 from bmdp_fast.data.counts import edges_of
-from bmdp_fast.decoding.totals import whole_counts
+from bmdp_fast.decoding.graphs.sharded import whole_counts
 from bmdp_fast.plotting import rewards, states
 from bmdp_fast.plotting.canvas import BLUE, GREY, ORANGE, draw_table, expect, picture_format
 from bmdp_fast.tables.formats.files import as_path

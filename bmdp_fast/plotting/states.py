@@ -6,7 +6,7 @@ import numpy as np
 
 from bmdp_fast.data.counts import entries_of
 from bmdp_fast.data.labelled import terminals_of
-from bmdp_fast.decoding.totals import whole_counts
+from bmdp_fast.decoding.graphs.sharded import whole_counts
 from bmdp_fast.plotting.canvas import (
     BLUE,
     GREY,

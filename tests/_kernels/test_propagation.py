@@ -8,8 +8,8 @@ import bmdp_fast as bf
 from bmdp_fast._kernels import propagation as kernels
 from bmdp_fast._kernels.vectors import padded
 from bmdp_fast.data.counts import entries_of
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.graph import Graph
 
 # A tree, as (context, action, next context, count), with a repeated self-loop.
 TREE = [(0, 0, 1, 1), (2, 1, 1, 1), (1, 1, 3, 1), (3, 0, 3, 2)]

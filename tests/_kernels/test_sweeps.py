@@ -7,10 +7,10 @@ from scipy.stats import dirichlet_multinomial, multinomial
 
 import bmdp_fast as bf
 from bmdp_fast._kernels.vectors import padded
-from bmdp_fast.decoding import descent
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Graph
-from bmdp_fast.decoding.hierarchy import agglomerate
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs import local_search
+from bmdp_fast.decoding.graphs.graph import Graph, best_states
+from bmdp_fast.decoding.search.hierarchy import agglomerate
 
 
 def make(size, seed=0, n=24, n_actions=3):
@@ -48,7 +48,7 @@ def test_scores_are_forward_plus_backward_log_likelihoods(size):
     wanted = np.einsum("axy,asy->xs", dense, logs[:, :, labels])
     wanted += np.einsum("axy,axs->ys", dense, logs[:, labels])
     scores = np.zeros((len(labels), padded(size)), np.float32)
-    best = descent.best_states(graph, [graph.free], labels, descent.score_table(flows), scores, 1)
+    best = best_states(graph, [graph.free], labels, local_search.score_table(flows), scores, 1)
     np.testing.assert_allclose(scores[:, :size], wanted, atol=1e-3)
     np.testing.assert_array_equal(best, wanted.argmax(axis=1))
 
@@ -56,7 +56,8 @@ def test_scores_are_forward_plus_backward_log_likelihoods(size):
 @pytest.mark.parametrize("size", [2, 8, 11, 19])
 def test_exchange_scores_each_move_exactly_and_takes_the_best(size):
     dense, graph, labels = make(size)
-    found = descent.climb(graph, labels, size, max_sweeps=1)
+    found = graph.climber(labels, size, 1)
+    found.climb(False, 1, local_search.silent)
     for context in range(len(labels)):
         values = []
         for labels[context] in range(size):

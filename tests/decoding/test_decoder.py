@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV
 
 import bmdp_fast as bf
-from bmdp_fast.decoding import propagation
+from bmdp_fast.decoding.search import propagation
 
 Decoder, error = bf.LatentStateDecoder, bf.misclassification_rate
 MODEL = bf.generators.dirichlet_mdp(200, 4, 3, concentration=0.5, zipf=0.3, random_state=0)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import bmdp_fast as bf
-from bmdp_fast.decoding import propagation, search, starts
-from bmdp_fast.decoding.graph import Graph
+from bmdp_fast.decoding.graphs.graph import Graph
+from bmdp_fast.decoding.search import loop, propagation, starts
 from bmdp_fast.experiments.genie import genie_labels
 
 Decoder, generators = bf.LatentStateDecoder, bf.generators
@@ -63,8 +63,8 @@ def test_no_structure_is_admitted(model, n_states):
 def test_under_a_memory_cap_the_cheaper_posterior_is_used(monkeypatch):
     model = generators.dirichlet_mdp(600, 3, 3, concentration=0.5, zipf=0.8, random_state=0)
     log = model.simulate(400, 21, random_state=0)
-    monkeypatch.delattr(search.propagation, "propagate")
-    monkeypatch.delattr(search.joint, "joint_start")
+    monkeypatch.delattr(propagation, "propagate")
+    monkeypatch.delattr(starts, "joint_start")
     decoder = Decoder(memory_limit=0, random_state=0).fit(log)
     own, genie = errors(model, log, decoder)
     assert own < 1.5 * genie
@@ -75,8 +75,8 @@ def test_effort_buys_starts_only_where_the_data_are_not_explained(monkeypatch):
     log = generators.dirichlet_mdp(200, 8, 2, concentration=0.3, random_state=0).simulate(
         800, 21, random_state=0
     )
-    rounds, merged = [], search.Search.merged
-    monkeypatch.setattr(search.Search, "merged", lambda *a: rounds.append(1) or merged(*a))
+    rounds, merged = [], loop.Search.merged
+    monkeypatch.setattr(loop.Search, "merged", lambda *a: rounds.append(1) or merged(*a))
 
     def starts(n_states, effort):
         rounds.clear()
@@ -92,7 +92,7 @@ def test_the_usual_local_optimum_is_recognised_and_left():
     graph = Graph(bf.TransitionCounts.from_episodes(model.simulate(1000, 21, random_state=0)))
     wrong = np.where(model.decoding < 2, 0, model.decoding)
     wrong[(model.decoding == 3) & (np.arange(400) % 2 == 0)] = 1
-    given = search.Search(graph, 4, 4, search.Means(), np.random.default_rng(0))
+    given = loop.Search(graph, 4, 4, loop.SearchBudget(), np.random.default_rng(0))
     stuck = given.resume(graph.labels(wrong), 4)
     assert bf.misclassification_rate(model.decoding, stuck.labels) > 0.2
     assert given.merged(stuck, 1).size == 3

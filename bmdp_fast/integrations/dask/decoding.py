@@ -13,8 +13,8 @@ from bmdp_fast._support.extras import require
 from bmdp_fast._support.seeds import Seed
 from bmdp_fast.data.edges import check_size
 from bmdp_fast.decoding.decoder import LatentStateDecoder, check_parameters
+from bmdp_fast.decoding.graphs.sharded import ShardedGraph
 from bmdp_fast.decoding.lingering import unexplained_repeats
-from bmdp_fast.decoding.sharded import ShardedGraph
 from bmdp_fast.integrations.dask import pieces, reading
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task, tree
 from bmdp_fast.tables import ids as vocabulary
@@ -154,16 +154,18 @@ def distribute(source: Any, options: ReadOptions, shard_size: int, progress: boo
     # A power of two divides evenly among most clusters.
     n_shards = 1 << ((n_edges - 1) // shard_size).bit_length()
     cuts = pieces.even_cuts(compute([loads])[0], n_contexts, n_shards)
-    hands = shuffle([task(pieces.deal, piece, cuts=cuts) for piece in coded], len(cuts) - 1)
+    buckets = shuffle(
+        [task(pieces.into_buckets, piece, cuts=cuts) for piece in coded], len(cuts) - 1
+    )
     sizes = {"n_contexts": n_contexts, "n_actions": n_actions}
     shards = WorkerShards(
         [
-            task(pieces.assemble, hand, start=start, stop=stop, **sizes)
-            for hand, (start, stop) in zip(hands, pairwise(cuts), strict=True)
+            task(pieces.assemble, bucket, start=start, stop=stop, **sizes)
+            for bucket, (start, stop) in zip(buckets, pairwise(cuts), strict=True)
         ],
         shard_size,
     )
-    del coded, hands, loads, united  # The workers may drop each piece once it is dealt.
+    del coded, buckets, loads, united  # The workers may drop each piece once it is in buckets.
     compute([task(len, shard) for shard in shards.shards], progress, "Shuffling")
     candidates = declared[:0] if final is None else vocabulary.lookup(context_ids, "ids", final)
     return ShardedGraph(shards, context_ids, action_ids, starts, declared, candidates)
@@ -174,7 +176,7 @@ def _add(*arrays: Array) -> Array:
 
 
 def _final_contexts(finished: list[Any]) -> Ints:
-    """Return the ids that some hands of ends show to be final, and none to be passed."""
+    """Return the ids that some buckets of ends show to be final, and none to be passed."""
     parts = compute([task(getattr, each, "final") for each in finished])
     if len(final := pieces.union(parts)):
         vetoes = compute([task(_passed, each, among=final) for each in finished])

@@ -11,7 +11,8 @@ from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast.data.counts import TransitionCounts, edges_of
 from bmdp_fast.data.edges import count_type, frozen_edges, reverse_edges
-from bmdp_fast.decoding.shard import Shard, as_shard
+from bmdp_fast.decoding.graphs.graph import Shard
+from bmdp_fast.decoding.graphs.sharded import as_shard
 from bmdp_fast.tables import ids as vocabulary
 
 BIN_BITS = 16  # Shards are cut between so many bits' worth of equal ranges of codes.
@@ -105,7 +106,7 @@ def even_cuts(total_loads: Array, n_contexts: int, n_shards: int) -> list[int]:
     return sorted({0, n_contexts, *np.minimum(bins << _bin_shift(n_contexts), n_contexts).tolist()})
 
 
-def deal(piece: Piece, cuts: list[int]) -> list[tuple[Entries, Entries]]:
+def into_buckets(piece: Piece, cuts: list[int]) -> list[tuple[Entries, Entries]]:
     """Return, for each shard, the piece's transitions that leave it and those that reach it."""
     targets, actions, weights = piece.entries
     indptr = np.append(0, np.cumsum(piece.sizes, dtype=np.int64))
@@ -129,7 +130,7 @@ def deal(piece: Piece, cuts: list[int]) -> list[tuple[Entries, Entries]]:
 def assemble(
     parts: list[tuple[Entries, Entries]], start: int, stop: int, n_contexts: int, n_actions: int
 ) -> Shard:
-    """Sum the parts that were dealt to the contexts from `start` to `stop`."""
+    """Sum the parts that were sent to the contexts from `start` to `stop`."""
 
     def summed(side: Sequence[Entries]) -> Edges:
         rows, neighbours, actions, weights = map(np.concatenate, zip(*side, strict=True))

@@ -15,7 +15,7 @@ from bmdp_fast.data.edges import count_type
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.steps import Steps, first_contexts
 from bmdp_fast.decoding.decoder import LatentStateDecoder
-from bmdp_fast.decoding.relabelling import relabel
+from bmdp_fast.decoding.warm import relabel
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights

@@ -15,7 +15,7 @@ from bmdp_fast.data.episodes import Episodes, endings_of, ends_anywhere
 from bmdp_fast.data.splitting import split_pieces
 from bmdp_fast.data.steps import steps_of
 from bmdp_fast.data.trajectories import Trajectories
-from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_as_prior
+from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
 from bmdp_fast.encoding.temporal import TemporalEncoder, describe_encoder
 from bmdp_fast.learning.offline import summaries
 from bmdp_fast.learning.offline.fitting import Fitter, block_model, reward_tables
@@ -132,7 +132,12 @@ def learn_policy(
         # Where every episode is one step, there are no dynamics to find states in.
         asked = 1 if n_states == "auto" and endings_of(log).all() else n_states
         decoder = LatentStateDecoder(asked, random_state=seed, progress=progress, n_jobs=n_jobs)
-        return decoder.fit(episodes) if model == "block" else fit_as_prior(decoder, episodes)
+        findings = fit_states(decoder, episodes)
+        # Too few or unsettled states do no harm to a model that only backs off to them.
+        if model == "block" or asked != "auto" or not decoder.has_structure_:
+            for finding in findings:
+                warnings.warn(finding, stacklevel=2)
+        return decoder
 
     learned = learn(log, decode, task, caution, test_size, rng)
     if dead_ends:  # A warning shows once, and the report is what gets kept.

@@ -7,7 +7,7 @@ round designs afresh, and a share of the actions stays uniform.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from bmdp_fast._support.arguments import check_integer, check_number
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.data.episodes import Episodes, revised
-from bmdp_fast.decoding.decoder import LatentStateDecoder
+from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.theory.design import exploration_policy
 
@@ -108,8 +108,11 @@ def explore(
                 raise TypeError(f"source must return Episodes, got {type(batch).__name__}.")
             log = batch if log is None else log + batch
             # A cold fit can leave an early mistake behind, and can change the number of states.
-            kind = LatentStateDecoder if last else _QuietDecoder
-            decoder = kind(n_states, random_state=draw_seed(rng), n_jobs=n_jobs).fit(log)
+            decoder = LatentStateDecoder(n_states, random_state=draw_seed(rng), n_jobs=n_jobs)
+            if last:
+                decoder.fit(log)
+            else:  # Early rounds are expected to find nothing.
+                fit_states(decoder, log)
             rounds.append(
                 (len(batch), policy is not None, decoder.n_states_, decoder.expected_error_)
             )
@@ -135,13 +138,6 @@ def _collector(
             f"got {type(source).__name__}."
         )
     return source
-
-
-class _QuietDecoder(LatentStateDecoder):
-    """Early rounds are expected to find nothing. A warning filter would not be thread-safe."""
-
-    def _warn(self, n_states: int | None, n_surplus: int) -> Self:
-        return self
 
 
 def _design(

@@ -12,7 +12,7 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.data.steps import Steps, first_contexts, steps_of, tally
-from bmdp_fast.decoding.decoder import LatentStateDecoder, find_prior
+from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
 from bmdp_fast.encoding.codebook import MAX_CODES
 from bmdp_fast.encoding.temporal import MIN_TRANSITIONS, TemporalEncoder, fit_quietly
 from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
@@ -113,7 +113,8 @@ class PooledExplorer:
             action_ids=np.arange(2 * n_actions),
             terminal_contexts=ids[n:],
         )
-        decoder = find_prior(LatentStateDecoder(random_state=draw_seed(self.rng)), counts)
+        decoder = LatentStateDecoder(random_state=draw_seed(self.rng))
+        fit_states(decoder, counts)
         return decoder.labels_[:n] if decoder.has_structure_ else np.minimum(decoder.labels_[:n], 0)
 
     def _plan(self, model: SmoothedMDP, steps: Steps) -> None:

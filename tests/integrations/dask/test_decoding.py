@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import bmdp_fast as bf
-from bmdp_fast.decoding import starts
-from bmdp_fast.decoding.sharded import ShardedAscent
+from bmdp_fast.decoding.graphs.sharded import ShardedAscent
+from bmdp_fast.decoding.search import starts
 from bmdp_fast.integrations.dask import counting, decode
 from bmdp_fast.integrations.dask.decoding import WorkerShards, distribute
 from bmdp_fast.tables.columns import ReadOptions
@@ -40,7 +40,7 @@ def test_shards_decode_as_well_as_one_process(fitted, alone, model):
 
 
 def test_the_cuts_between_shards_and_partitions_make_no_difference(fitted, log, monkeypatch):
-    monkeypatch.setattr("bmdp_fast.decoding.sharded.FETCHED", 250)
+    monkeypatch.setattr("bmdp_fast.decoding.graphs.sharded.FETCHED", 250)
     frame = dd.from_pandas(log.to_frame(), npartitions=2)
     other = decode(frame, random_state=0, shard_size=4000)
     np.testing.assert_array_equal(other.posteriors_, fitted.posteriors_)

@@ -7,9 +7,9 @@ from scipy.special import gammaln
 
 from bmdp_fast._kernels import merging
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Contexts
-from bmdp_fast.decoding.solution import Solution, fit_prior, share_cost, take_census
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.contexts import Contexts
+from bmdp_fast.decoding.graphs.solution import Solution, fit_prior, share_cost, take_census
 
 
 class Hierarchy(NamedTuple):

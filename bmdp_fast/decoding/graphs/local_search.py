@@ -6,16 +6,15 @@ allows for that, at several times the cost.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from bmdp_fast._kernels import sweeps
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import WIDTH, padded
-from bmdp_fast._support.threads import thread_map
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Contexts, Graph
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.contexts import Contexts
+from bmdp_fast.decoding.graphs.solution import Solution
 
 Advance = Callable[[int], object]  # Is told of every sweep, for a progress bar.
 
@@ -25,22 +24,10 @@ ROUGH = 1e-2  # The same for labels that are about to be merged.
 MIN_ROUGH_SWEEPS = 4  # A true division that grows out of a random one gains little at first.
 MAX_BIAS = 2.0  # Nats by which a quick sweep may flatter a context's own state.
 SAFE_LEAD = 10.0  # A context whose state leads by so many nats sits out the next sweeps.
-THREADED_EDGES = 2**19  # From here on, quick sweeps are cut into pieces for threads.
-STAGES = 8  # Moving everyone at once can oscillate, so threads renew the labels this often.
 
 
 def silent(count: int) -> None:
     """Show no progress."""
-
-
-class Labelling(NamedTuple):
-    """Hard labels, their flows, and each context's log-likelihood in every state."""
-
-    labels: Ints
-    flows: Floats
-    scores: Floats
-    n_iter: int
-    converged: bool
 
 
 def score_table(flows: Floats) -> Floats:
@@ -49,51 +36,13 @@ def score_table(flows: Floats) -> Floats:
     return flow.as_table(logs, logs, 0)
 
 
-def best_states(
-    graph: Graph,
-    pieces: list[Ints],
-    labels: Ints,
-    table: Floats,
-    scores: Floats,
-    n_jobs: int | None,
-    leads: Floats | None = None,
-) -> Ints:
-    """Return labels with the pieces' contexts in their best states, all others held still."""
-    best = labels.copy()
-    out = scores, np.empty(len(labels), np.float32) if leads is None else leads, best
-    thread_map(
-        lambda piece: sweeps.score_contexts(
-            graph.edges, 0, piece, labels, table, graph.first, *out
-        ),
-        pieces,
-        n_jobs,
-    )
-    return best
-
-
-def climb(
-    graph: Graph,
-    labels: Ints,
-    size: int,
-    *,
-    rough: bool = False,
-    max_sweeps: int = MAX_SWEEPS,
-    n_jobs: int | None = 1,
-    advance: Advance = silent,
-) -> Labelling:
-    """Move contexts among `size` states until that hardly raises the likelihood."""
-    ascent = Ascent(graph, labels, size, n_jobs)
-    settled = ascent.climb(rough, max_sweeps, advance)
-    return Labelling(ascent.labels, np.array(ascent.flows), ascent.scores, ascent.n_iter, settled)
-
-
 class Climber:
     """The labels and flows of one climb, and the order of its sweeps.
 
     Each sweep sets the `leads` of its contexts, and returns the likelihood gained.
     """
 
-    def __init__(self, graph: Contexts, labels: Ints, size: int, n_jobs: int | None) -> None:
+    def __init__(self, graph: Contexts, labels: Ints, size: int, n_jobs: int) -> None:
         self.graph, self.labels, self.n_jobs, self.n_iter = graph, labels.copy(), n_jobs, 0
         self.flows = graph.flows(labels, size, n_jobs)
         self.height = flow.gain(self.flows)
@@ -103,6 +52,10 @@ class Climber:
         raise NotImplementedError
 
     def exact_sweeper(self) -> Callable[[Ints], float]:
+        raise NotImplementedError
+
+    def solution(self, converged: bool) -> Solution:
+        """Assess the labels that the climb has reached. No sweep may follow."""
         raise NotImplementedError
 
     def climb(self, rough: bool, max_sweeps: int, advance: Advance) -> bool:
@@ -147,43 +100,6 @@ class Climber:
             few = 2 * self.graph.degrees[close].sum() < self.graph.degrees[contexts].sum()
             active = close if few and active is contexts else contexts
         return False
-
-
-class Ascent(Climber):
-    """A climb in this process, which keeps each context's scores."""
-
-    graph: Graph
-
-    def __init__(self, graph: Graph, labels: Ints, size: int, n_jobs: int | None) -> None:
-        super().__init__(graph, labels, size, n_jobs)
-        self.scores = np.zeros((graph.n_contexts, padded(size)), np.float32)
-
-    def quick_sweep(self, contexts: Ints) -> float:
-        graph, before, table = self.graph, self.labels, score_table(self.flows)
-        if graph.n_edges < THREADED_EDGES:
-            self.labels = labels = before.copy()
-            out = self.scores, self.leads, labels
-            sweeps.score_contexts(graph.edges, 0, contexts, labels, table, graph.first, *out)
-        else:
-            step = min(graph.n_edges // (2 * STAGES), 2**24 // table.shape[2])
-            for stage in np.array_split(contexts, STAGES):
-                self.labels = best_states(
-                    *(graph, graph.pieces(stage, step), self.labels, table),
-                    *(self.scores, self.n_jobs, self.leads),
-                )
-        self.flows = graph.updated_flows(self.flows, before, self.labels, self.n_jobs)
-        return flow.gain(self.flows) - self.height
-
-    def exact_sweeper(self) -> Callable[[Ints], float]:
-        """Lay out the tables of exact sweeps, and return the function that does one."""
-        graph, (n_actions, size, _), width = self.graph, self.flows.shape, self.scores.shape[1]
-        blocks, tally = exact_tables(self.flows)
-        self.flows = blocks[0][n_actions:, :, :size]
-        state = self.labels, graph.first, blocks, tally, self.scores, self.leads, True
-        return lambda contexts: sum(
-            sweeps.exchange(graph.edges, 0, piece, *state)
-            for piece in graph.pieces(contexts, 2**26 // width)
-        )
 
 
 def exact_tables(flows: Floats) -> tuple[sweeps.Blocks, sweeps.Tally]:

@@ -8,7 +8,7 @@ in which one true state is split while two others share a label.
 Labels are improved by climbing the likelihood. Where that leaves many of them uncertain, or finds
 nothing, it is fitting noise, and belief propagation takes over. That, and the spectral start, need
 all the transitions in one place, so a graph in shards, like one past the memory limit, starts
-from `lean_starts` instead.
+from annealed labels instead.
 
 Budgets are counted in edges and states, never in seconds, so one seed gives one result.
 """
@@ -20,14 +20,13 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import padded
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding import joint, lean_starts, propagation, starts
-from bmdp_fast.decoding.descent import MAX_SWEEPS, Advance, climb, silent
-from bmdp_fast.decoding.graph import Graph
-from bmdp_fast.decoding.hierarchy import agglomerate, evidence_path
-from bmdp_fast.decoding.sharded import AnyGraph, ShardedAscent
-from bmdp_fast.decoding.solution import Solution, assess, one_state
-from bmdp_fast.decoding.uncertainty import Candidates
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.local_search import MAX_SWEEPS, Advance, silent
+from bmdp_fast.decoding.graphs.sharded import AnyGraph
+from bmdp_fast.decoding.graphs.solution import Solution, one_state
+from bmdp_fast.decoding.search import propagation, starts
+from bmdp_fast.decoding.search.hierarchy import agglomerate, evidence_path
+from bmdp_fast.decoding.search.uncertainty import Candidates
 
 MIN_EVIDENCE = 1.0  # Nats above one state that count as structure.
 MIN_GAIN = 5e-3  # A round must add this share of the evidence to count as progress.
@@ -49,7 +48,7 @@ PATIENT_WORK = 4e6  # Edges times states that failed rounds may take, between th
 
 
 @dataclass(frozen=True)
-class Means:
+class SearchBudget:
     """What a search may spend. It ends early at `enough` log-likelihood per transition."""
 
     effort: float = 1.0
@@ -71,10 +70,10 @@ class Search:
     """
 
     def __init__(
-        self, graph: AnyGraph, least: int, most: int, means: Means, rng: np.random.Generator
+        self, graph: AnyGraph, least: int, most: int, budget: SearchBudget, rng: np.random.Generator
     ) -> None:
-        self.graph, self.least, self.most, self.means, self.rng = graph, least, most, means, rng
-        self.one_state = one_state(graph, means.n_threads)
+        self.graph, self.least, self.most, self.budget, self.rng = graph, least, most, budget, rng
+        self.one_state = one_state(graph, budget.n_threads)
         self.candidates, self.at_peak = Candidates(self.one_state), False
 
     def structured(self, found: Solution) -> bool:
@@ -112,7 +111,7 @@ class Search:
 
     def _enough(self, found: Solution) -> bool:
         height = flow.gain(found.flows) - flow.gain(self.one_state.flows)
-        return height > self.means.enough * self.graph.n_transitions
+        return height > self.budget.enough * self.graph.n_transitions
 
     def _merit(self, found: Solution) -> tuple[int, float]:
         """Rank solutions. Without structure, most evidence goes to labels that say nothing at all.
@@ -200,9 +199,11 @@ class Search:
             size = min(best.size + 1 + turn % 2, size)
         elif self.least < size:
             size = min(first + GUESSED_STATES[turn % len(GUESSED_STATES)], size)
-        limit, whole = self.means.memory_limit, isinstance(graph, Graph)
-        if turn == 1 and whole and joint.memory_needed(self._whole, size - first) <= limit:
-            labels = joint.joint_start(self._whole, size - first, self.means.svd_solver, rng)
+        limit, whole = self.budget.memory_limit, graph.in_memory
+        if turn == 1 and whole and starts.joint_memory(self.graph.whole(), size - first) <= limit:
+            labels = starts.joint_start(
+                self.graph.whole(), size - first, self.budget.svd_solver, rng
+            )
             found = self._climb(labels, size)
             if self.structured(found) or not self._can_propagate(size):
                 return found
@@ -213,7 +214,7 @@ class Search:
             size = self._widened(size, SPARE_CLIMBED)
             return self._climb(starts.at_random(graph, size, rng), size, rough=True)
         if size - first <= PROBED_STATES and turn % 2 == 0:
-            labels = starts.probed(self._whole, size, self._patience(best), rng)
+            labels = starts.probed(self.graph.whole(), size, self._patience(best), rng)
             return self._propagate(labels, size)
         guess = starts.random_flows(graph, size, rng)
         return self._propagate(starts.at_random(graph, size, rng), size, guess)
@@ -223,16 +224,16 @@ class Search:
         graph, rng, size = self.graph, self.rng, self._widened(self.most, SPARE_PROPAGATED)
         if self.least < self.most:
             size = min(graph.first + LEAN_STATES[turn % len(LEAN_STATES)], size)
-        means = rng, self.means.n_threads, self.means.advance
+        budget = rng, self.budget.n_threads, self.budget.advance
         if turn % 2:
             labels, flows = (
                 starts.at_random(graph, size, rng),
                 starts.random_flows(graph, size, rng),
             )
         else:
-            labels = lean_starts.by_power_iteration(graph, size, *means)
-            flows = graph.flows(labels, size, self.means.n_threads)
-        return self._climb(lean_starts.annealed(graph, labels, flows, *means), size, rough=True)
+            labels = starts.by_power_iteration(graph, size, *budget)
+            flows = graph.flows(labels, size, self.budget.n_threads)
+        return self._climb(starts.annealed(graph, labels, flows, *budget), size, rough=True)
 
     def _widened(self, size: int, spare: int) -> int:
         n_states = size - self.graph.first
@@ -252,20 +253,15 @@ class Search:
             rounds = np.clip(PATIENT_WORK / work, *CLIMBING_PATIENCE)
         else:
             rounds = CLIMBING_PATIENCE[0]  # A state more makes up for a poor grouping.
-        return math.ceil(self.means.effort * rounds)
+        return math.ceil(self.budget.effort * rounds)
 
     def _work(self, found: Solution) -> int:
         """Return the cost of a sweep, in which a context counts as four edges."""
         return (self.graph.n_edges + 4 * len(self.graph.free)) * padded(found.size)
 
     def _can_propagate(self, size: int) -> bool:
-        graph, limit = self.graph, self.means.memory_limit
-        return isinstance(graph, Graph) and propagation.memory_needed(graph, size) <= limit
-
-    @property
-    def _whole(self) -> Graph:
-        assert isinstance(self.graph, Graph)
-        return self.graph
+        graph, limit = self.graph, self.budget.memory_limit
+        return graph.in_memory and propagation.memory_needed(graph.whole(), size) <= limit
 
     def _refined(self, found: Solution, tolerated: float = LOW_ERROR) -> Solution:
         if found.error > tolerated and self._can_propagate(found.size):
@@ -273,16 +269,9 @@ class Search:
         return found
 
     def _climb(self, labels: Ints, size: int, *, rough: bool = False) -> Solution:
-        graph, advance, n_jobs = self.graph, self.means.advance, self.means.n_threads
         sweeps = ROUGH_CLIMB if rough else self._allowed(MAX_SWEEPS)
-        if isinstance(graph, Graph):
-            found = climb(
-                graph, labels, size, rough=rough, max_sweeps=sweeps, n_jobs=n_jobs, advance=advance
-            )
-            solution = assess(graph, found, n_jobs=n_jobs)
-        else:
-            ascent = ShardedAscent(graph, labels, size, n_jobs)
-            solution = ascent.solution(ascent.climb(rough, sweeps, advance))
+        climber = self.graph.climber(labels, size, self.budget.n_threads)
+        solution = climber.solution(climber.climb(rough, sweeps, self.budget.advance))
         # A rough climb's evidence is a guide only, but past the limit on size there is no other.
         return solution if rough and size <= self.most else self.candidates.add(solution)
 
@@ -290,11 +279,14 @@ class Search:
         self, labels: Ints, size: int, guess: Floats | None = None, *, max_sweeps: int = 0
     ) -> Solution:
         found = propagation.propagate(
-            *(self._whole, labels, size, guess),
+            self.graph.whole(),
+            labels,
+            size,
+            guess,
             max_sweeps=max_sweeps or self._allowed(propagation.MAX_SWEEPS),
-            advance=self.means.advance,
+            advance=self.budget.advance,
         )
         return self.candidates.add(found)
 
     def _allowed(self, sweeps: int) -> int:
-        return math.ceil(sweeps * max(self.means.effort, 1))
+        return math.ceil(sweeps * max(self.budget.effort, 1))

@@ -17,10 +17,10 @@ import scipy.sparse as sp
 from bmdp_fast._kernels import propagation as kernels
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import padded
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.descent import SETTLED, Advance, silent
-from bmdp_fast.decoding.graph import Graph
-from bmdp_fast.decoding.solution import Solution, edge_error, fit_prior
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.graph import Graph
+from bmdp_fast.decoding.graphs.local_search import SETTLED, Advance, silent
+from bmdp_fast.decoding.graphs.solution import Solution, edge_error, fit_prior
 
 MAX_SWEEPS = 300
 TOLERANCE = 5e-4  # Mean change of a belief in one sweep.
@@ -96,8 +96,20 @@ def propagate(
         bethe, change = 0.0, 0.0
         for piece in pieces:
             part, moved = kernels.propagate(
-                *(graph.edges, graph.slots, piece, graph.classes, prior.table, table, diagonal),
-                *(beliefs, cavities, (mass, pairs), recent, scratch, graph.visits, float(total)),
+                graph.edges,
+                graph.slots,
+                piece,
+                graph.classes,
+                prior.table,
+                table,
+                diagonal,
+                beliefs,
+                cavities,
+                (mass, pairs),
+                recent,
+                scratch,
+                graph.visits,
+                float(total),
             )
             bethe, change = bethe + part, change + moved / (2 * total)
         advance(1)

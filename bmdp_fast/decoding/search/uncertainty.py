@@ -7,9 +7,9 @@ import scipy.sparse as sp
 from scipy.optimize import linear_sum_assignment
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.graph import Contexts
-from bmdp_fast.decoding.solution import Solution
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.contexts import Contexts
+from bmdp_fast.decoding.graphs.solution import Solution
 
 NEGLIGIBLE = 8.0  # A solution whose log-weight is this far behind has no say.
 

@@ -19,9 +19,8 @@ from bmdp_fast._kernels.propagation import normalise
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import padded
 from bmdp_fast._support.threads import spans, thread_map
-from bmdp_fast.decoding import flows as flow
-from bmdp_fast.decoding.descent import Labelling
-from bmdp_fast.decoding.graph import Contexts
+from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.contexts import Contexts
 
 IMPOSSIBLE = -1e30  # A log-prior; finite, so that sums with it are never NaN.
 NORMALISED = 2**16  # Contexts in one call on a thread.
@@ -57,6 +56,16 @@ class Solution(NamedTuple):
     def propagated(self) -> bool:
         """Whether the posteriors come from belief propagation."""
         return self.confusion is None
+
+
+class Labelling(NamedTuple):
+    """Hard labels, their flows, and each context's log-likelihood in every state."""
+
+    labels: Ints
+    flows: Floats
+    scores: Floats
+    n_iter: int
+    converged: bool
 
 
 class LabelPrior(NamedTuple):
