@@ -148,11 +148,16 @@ REWARD_MODEL = Record(
 
 
 def _completer_state(completer: RewardCompleter) -> Any:
-    return SimpleNamespace(**vars(completer), **completer.table_._asdict())
+    # The underscores keep the table's bounds apart from the parameter of that name.
+    parts = {f"_{name}": part for name, part in completer.table_._asdict().items()}
+    return SimpleNamespace(**vars(completer), **parts)
 
 
 def _derive_completer(completer: RewardCompleter) -> None:
-    completer.table_ = CompletedTable._make(map(vars(completer).pop, CompletedTable._fields))
+    state = vars(completer)
+    completer.table_ = CompletedTable._make(
+        state.pop(f"_{name}") for name in CompletedTable._fields
+    )
     describe(completer)
 
 
@@ -174,13 +179,13 @@ COMPLETER = estimator_record(
                 "confirmed": Numbers(np.bool_, "outliers"),
             }
         ),
-        "bounds": floats("2", finite=False),
-        "names": Maybe(Ids("2", vocabulary=False)),
-        "model": REWARD_MODEL,
-        "cells": _cells("cells"),
-        "weights": Numbers(np.float32, "cells", low=0),
-        "spikes": _cells("spikes"),
-        "selection": Maybe(
+        "_bounds": floats("2", finite=False),
+        "_names": Maybe(Ids("2", vocabulary=False)),
+        "_model": REWARD_MODEL,
+        "_cells": _cells("cells"),
+        "_weights": Numbers(np.float32, "cells", low=0),
+        "_spikes": _cells("spikes"),
+        "_selection": Maybe(
             Record(
                 Selection,
                 {
@@ -191,7 +196,7 @@ COMPLETER = estimator_record(
                 },
             )
         ),
-        "calibration": Maybe(
+        "_calibration": Maybe(
             Record(
                 Calibration,
                 dict.fromkeys(("errors", "spreads", "chances"), floats("scores"))
