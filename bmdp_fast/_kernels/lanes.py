@@ -15,9 +15,9 @@ from numba.extending import intrinsic
 from bmdp_fast._kernels.types import Floats
 from bmdp_fast._kernels.vectors import vector_pointer
 
-LANES = 4
+LANES = 4  # The doubles in a 256-bit register.
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
-_FLAGS = ("contract",)
+_FLAGS = ("contract",)  # Lets LLVM fuse a product with a sum, and reorder nothing.
 
 
 def aligned_zeros(n_rows: int, width: int) -> Floats:
@@ -60,7 +60,8 @@ def dot(_: Any, first: Any, at: Any, second: Any, start: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers = (_pointer(context, builder, signature, arguments, i) for i in (0, 2))
-        product = builder.fmul(*(builder.load(pointer, align=8) for pointer in pointers))
+        left, right = (builder.load(pointer, align=8) for pointer in pointers)
+        product = builder.fmul(left, right)
         a, b, c, d = (builder.extract_element(product, ir.IntType(32)(i)) for i in range(LANES))
         return builder.fadd(builder.fadd(a, c), builder.fadd(b, d))
 

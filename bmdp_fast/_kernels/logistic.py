@@ -9,10 +9,10 @@ import math
 from bmdp_fast._kernels.jit import fast_kernel, inline
 from bmdp_fast._kernels.types import Floats, Ints
 
-MAX_STEPS = 50
+MAX_STEPS = 50  # Only a backstop: so many of the longest steps cross any logit that matters.
 LONGEST_STEP = 2.0  # In logits. Newton's method can cycle on a sigmoid if it goes further.
 LAST_STEP = 1e-2  # After so short a step, the error is about its square.
-LEAST_SLOPE = 1e-12
+LEAST_SLOPE = 1e-12  # Keeps the target finite where a rate rounds to 0 or 1.
 
 
 @inline

@@ -37,7 +37,7 @@ Blocks = tuple[Floats, Floats, Floats, Floats, Floats]
 # as not yet listed.
 Tally = tuple[Floats, Floats, Floats, Ints, Ints, Floats]
 
-_COUNTS = np.arange(1024.0)
+_COUNTS = np.arange(1024.0)  # Most counts are small, and a look-up costs less than a logarithm.
 _UNIT_GROWTH = np.diff(_COUNTS * np.log(np.maximum(_COUNTS, 1))).astype(np.float32)
 
 

@@ -18,12 +18,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-WIDTH = 8
+WIDTH = 8  # The float32 values in a 256-bit register.
 Vector: TypeAlias = Any
 
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
-_FUSE = ("contract",)
+_FUSE = ("contract",)  # Lets LLVM fuse a product with a sum, and reorder nothing.
 
 
 class _VectorType(types.Type):  # type: ignore[misc]

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-MAX_ROWS = 12
+MAX_ROWS = 12  # A report and its table then fit on one screen.
 
 Bundle = dict[str, str]
 

@@ -15,12 +15,12 @@ from scipy.sparse.linalg import LinearOperator, gmres, splu
 
 from bmdp_fast._kernels.types import Floats
 
-DENSE_SIDE = 200
+DENSE_SIDE = 200  # Up to here a dense solve costs less than setting up a sparse one.
 DIRECT_SIDE = 2500  # Up to here a factorisation is cheap, however much it fills in.
-TOLERANCE = 1e-10  # Of the residual, relative to the right-hand side.
+TOLERANCE = 1e-10  # Relative residual: six digits are left at a discount of 0.9999.
 ROUNDING = 8 * np.finfo(np.float64).eps  # The residual that rounding leaves, relative to x.
 STALLED = 0.5  # A method that leaves more of the residual after a cycle has stalled.
-MAX_CYCLES = 200
+MAX_CYCLES = 200  # Only a backstop, since each cycle that goes on has halved the residual.
 
 Operator = Callable[[Floats], Floats]
 

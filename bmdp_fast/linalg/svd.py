@@ -26,10 +26,10 @@ from bmdp_fast._support.arguments import check_choice, check_floats, check_integ
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded
 
-SOLVERS = ("auto", "arpack", "propack")
-DENSE_SIDE = 200  # "auto" is dense up to this many rows or columns.
-DENSE_FALLBACK_SIDE = 4000  # The largest Gram matrix formed when both solvers fail.
-OVERSAMPLING = 2
+SOLVERS = ("auto", "arpack", "propack")  # "auto" is dense when small, and ARPACK otherwise.
+DENSE_SIDE = 200  # Up to this many rows or columns, a dense solve costs less than iterating.
+DENSE_FALLBACK_SIDE = 4000  # The Gram matrix that is formed when both solvers fail: 128 MB.
+OVERSAMPLING = 2  # Spare values make PROPACK less likely to miss a copy of a repeated one.
 
 
 class SVD(NamedTuple):

@@ -19,8 +19,9 @@ from bmdp_fast.io.readers import as_counts
 from bmdp_fast.models.smoothing import MAX_TUNING, Pooled, Weights, learn_weights, mix, state_deltas
 from bmdp_fast.tables.ids import as_contexts, lookup, lookup_known
 
-MAX_CELLS = 50_000_000  # Of contexts x actions, of actions x states^2, and of one prediction.
-BATCH = 2**22  # Probabilities that `predict` holds at a time.
+# 400 MB of floats: the limit on contexts x actions, on actions x states^2, and on one prediction.
+MAX_CELLS = 50_000_000
+BATCH = 2**22  # Probabilities that `predict` holds at a time, which is 32 MB.
 
 
 class SmoothedMDP(Labelled):

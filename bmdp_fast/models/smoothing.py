@@ -23,13 +23,13 @@ from scipy.special import softmax
 from bmdp_fast._kernels.smoothing import count_hits
 from bmdp_fast._kernels.types import Array, Floats, Ints
 
-UNSEEN = 0.5  # Imaginary arrivals at every context.
-MAX_TUNING = 100_000  # Distinct transitions that choose the weights.
-LOG_BOUNDS = (-18.0, 14.0)
+UNSEEN = 0.5  # Jeffreys's imaginary arrivals at every context, so that none is impossible.
+MAX_TUNING = 100_000  # Distinct transitions that choose the weights: plenty for four numbers.
+LOG_BOUNDS = (-18.0, 14.0)  # Past these the likelihood is flat in a log-weight.
 STARTS = (0.0, 5.0)  # Of all the log-weights: near the table, and near the blocks.
 MIN_GAIN = 2.0  # Nats by which a level must raise the likelihood to be kept.
 FAULTY = 0.1  # The prior chance that a state's contexts are less alike than delta says.
-FAULTY_DELTAS = (0.25, 1.0, 4.0, 16.0)
+FAULTY_DELTAS = (0.25, 1.0, 4.0, 16.0)  # What such a state may use instead, evenly in the log.
 NEGLIGIBLE = 1e-3  # A smaller change in the share of one own transition is not made.
 
 

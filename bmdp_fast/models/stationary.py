@@ -26,9 +26,9 @@ from bmdp_fast.models.occupancy import (
 )
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 
-ANCHOR_STEPS = 100
+ANCHOR_STEPS = 100  # Enough to find a common node, which need not be the commonest.
 MAX_RETURN_TIME = 1e10  # A solve's relative error is about this many roundings.
-MAX_ELIMINATED = 2000
+MAX_ELIMINATED = 2000  # Exact elimination is dense and cubic: seconds at this size.
 
 
 @single_threaded()

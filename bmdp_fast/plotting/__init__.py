@@ -2,8 +2,15 @@
 
 Each picture is a function that draws on `ax`, or on a new pyplot figure, and returns the axes. Each
 report puts several in one file, without touching pyplot.
+
+- `states` draws a decoding: its counts, its latent transitions and the evidence for its states.
+- `rewards` draws completed rewards, their intervals and the policy planned on them.
+- `observations` draws what an encoder makes of observations.
+- `reports` puts several pictures in one file.
+- `canvas` has what they share: axes, colours, labels and file formats.
 """
 
+from bmdp_fast.plotting import canvas
 from bmdp_fast.plotting.observations import embedding
 from bmdp_fast.plotting.reports import completion_report, decoding_report, planning_report
 from bmdp_fast.plotting.rewards import calibration_curve, policy_table, reward_fit, reward_table
@@ -16,6 +23,7 @@ from bmdp_fast.plotting.states import (
 
 __all__ = [
     "calibration_curve",
+    "canvas",
     "completion_report",
     "count_matrix",
     "decoding_report",

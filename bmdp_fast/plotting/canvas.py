@@ -11,8 +11,8 @@ from bmdp_fast.tables.ids import lookup_known
 
 # Told apart with any common colour blindness.
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#777777"
-MAX_TICKS = 20
-MAX_LABEL = 18
+MAX_TICKS = 20  # More labels would overlap on one panel of a report.
+MAX_LABEL = 18  # Characters. Longer ids would squeeze the picture out of its panel.
 
 
 def get_axes(ax: Any) -> Any:

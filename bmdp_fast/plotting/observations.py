@@ -8,7 +8,7 @@ from bmdp_fast._support.arguments import as_array
 from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.plotting.canvas import BLUE, expect, get_axes, spread
 
-MAX_POINTS = 3000
+MAX_POINTS = 3000  # More would hide one another, and swell a PDF or SVG file.
 
 
 def embedding(encoder: Any, observations: Any, *, color: Any = None, ax: Any = None) -> Any:

@@ -15,8 +15,8 @@ from bmdp_fast.plotting import rewards, states
 from bmdp_fast.plotting.canvas import BLUE, GREY, ORANGE, draw_table, expect, picture_format
 from bmdp_fast.tables.formats.files import as_path
 
-MAX_ACTIONS = 3
-PANEL_INCHES = 4.8, 4.0
+MAX_ACTIONS = 3  # With the evidence beside them, four panels fill the width of a screen.
+PANEL_INCHES = 4.8, 4.0  # A square picture and its colour bar, at Matplotlib's font size.
 
 
 @contextmanager
@@ -94,7 +94,8 @@ def completion_report(completer: Any, audit: Any, path: str | os.PathLike[str]) 
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     completion_report(completer, None, f"{folder}/report.svg")
     """
-    with _sheet(path, *((1, 3) if audit is None else (2, 2))) as grid:
+    n_rows, n_columns = (1, 3) if audit is None else (2, 2)
+    with _sheet(path, n_rows, n_columns) as grid:
         rewards.reward_table(completer, observed=True, ax=grid.flat[0])
         rewards.reward_table(completer, ax=grid.flat[1])
         rewards.reward_fit(completer, ax=grid.flat[2])

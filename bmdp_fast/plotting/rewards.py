@@ -19,8 +19,8 @@ from bmdp_fast.plotting.canvas import (
     write_shares,
 )
 
-MAX_SIDE = 50
-MAX_POINTS = 3000
+MAX_SIDE = 50  # Rows and columns shown, so that each cell is large enough to see.
+MAX_POINTS = 3000  # More would hide one another, and swell a PDF or SVG file.
 FITTED = "a fitted RewardCompleter"
 
 

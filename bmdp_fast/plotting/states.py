@@ -20,8 +20,8 @@ from bmdp_fast.plotting.canvas import (
     write_shares,
 )
 
-MAX_PIXELS = 300
-LABEL_ROOM = 0.055  # Of an axis.
+MAX_PIXELS = 300  # Cells along one side: about as many as a report's panel can show.
+LABEL_ROOM = 0.055  # The share of an axis that keeps two states' numbers from touching.
 FITTED = "a fitted LatentStateDecoder"
 
 

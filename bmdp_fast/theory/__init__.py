@@ -1,12 +1,26 @@
 """The quantities of the decoding paper for a given Block MDP, and the PAMC paper's bounds.
 
-How well contexts can be decoded: `rate_function`, `model_rate`, `adaptive_rate`,
-`error_lower_bound`, `expected_error`, `episodes_needed` and `exploration_policy`. What the model is
-like: `regularity`, `separability` and `controllability`. Its chain of contexts: `occupancy`,
-`stationary_distribution`, `dobrushin_coefficient` and `mixing_time`. Its chain of states:
-`mean_first_passage_times`, `implied_timescales` and `chapman_kolmogorov`. Concentration:
-`bernstein_bound`, `check_bernstein` and `count_concentration`. Completed rewards:
-`completion_error_bound` and `gated_regret_bound`.
+How well contexts can be decoded:
+
+- `rates` has `rate_function`, `model_rate` and `error_lower_bound`.
+- `sample_size` has `expected_error`, and `episodes_needed` for the reverse.
+- `design` finds the `exploration_policy` that makes decoding easiest, and its `adaptive_rate`.
+
+What the model is like:
+
+- `structure` has its constants: `regularity`, `separability` and `controllability`.
+- `mixing` has the `dobrushin_coefficient` and `mixing_time` of its chain of contexts, whose
+  `occupancy` and `stationary_distribution` are also offered here.
+- `kinetics` has `mean_first_passage_times`, `implied_timescales` and `chapman_kolmogorov`, for its
+  chain of states.
+
+How far a log strays from its expectation:
+
+- `bernstein` has `bernstein_bound` for sums along episodes, and `check_bernstein` to try it.
+- `spectral_norm` has `count_concentration`, for the count matrices.
+
+`pamc` has `completion_error_bound` and `gated_regret_bound`, for completed rewards. `behaviour` is
+the model under a behaviour policy, seen from its states, on which most of the others build.
 """
 
 from bmdp_fast.models.occupancy import occupancy

@@ -40,8 +40,8 @@ from bmdp_fast.models.occupancy import chances, power_sum
 from bmdp_fast.theory.behaviour import Behaviour, context_rows
 from bmdp_fast.theory.structure import emission_range, largest_ratio
 
-MAX_TRIALS = 2**28
-STRIDES = 2, 4, 8, 16, 32, 64
+MAX_TRIALS = 2**28  # Every trial's sum is kept, and these fill 2 GiB.
+STRIDES = 2, 4, 8, 16, 32, 64  # Tried when one step gives no finite bound, as with a zero entry.
 SIGMAS = np.arange(1, 8) / 2  # The default deviations, in standard deviations of the sum.
 
 

@@ -20,9 +20,11 @@ from bmdp_fast.theory.behaviour import arrival_table, exit_divergences, terminal
 from bmdp_fast.theory.rates import model_rate, rate_function
 
 FLOOR = 1e-6  # Added to the transitions, so that no rate is infinite.
-N_BINS = 16
-STOP = {"maxiter": 300, "ftol": 1e-7}
-EXPONENTS = (3.0, 20.0, 150.0, 1000.0)  # The smallest exponent, in successive solves.
+N_QUANTILES = 16  # Stand for a state's emissions, so that the cost does not grow with n.
+STOP = {"maxiter": 300, "ftol": 1e-7}  # The rate is flat near the best policy.
+# The smallest exponent in successive solves. The sum nears a maximum as it grows, which is hard to
+# minimise from afar, so each solve starts from the last.
+EXPONENTS = (3.0, 20.0, 150.0, 1000.0)
 
 
 @single_threaded()
@@ -58,7 +60,7 @@ def exploration_policy(
     check_block_mdp(model)
     n_steps = check_integer("episode_length", episode_length, at_least=2) - 1
     size = np.inf if n_episodes is None else check_integer("n_episodes", n_episodes) * (n_steps + 1)
-    problem = _Design(model, n_steps, rarest_only=n_episodes is None)
+    problem = _DesignProblem(model, n_steps, rarest_only=n_episodes is None)
     roots = np.ones((model.n_states, model.n_actions))
     if problem.pairs.any():
         for exponent in EXPONENTS:
@@ -103,14 +105,16 @@ def _squares(roots: Floats) -> Floats:
     return roots**2 / (roots**2).sum(axis=1, keepdims=True)
 
 
-class _Design:
+class _DesignProblem:
+    """The sum that the policy minimises, as a function of the square roots of its chances."""
+
     def __init__(self, model: BlockMDP, n_steps: int, *, rarest_only: bool) -> None:
         n_states = model.n_states
         self.transitions = (model.transitions + FLOOR) / (1 + n_states * FLOOR)
         self.into, self.exits = arrival_table(self.transitions), exit_divergences(self.transitions)
         self.logs, self.n_steps = np.log(self.into), n_steps
         self.first = np.bincount(model.decoding, model.initial)
-        levels = np.zeros(1) if rarest_only else (np.arange(N_BINS) + 0.5) / N_BINS
+        levels = np.zeros(1) if rarest_only else (np.arange(N_QUANTILES) + 0.5) / N_QUANTILES
         groups = (model.emissions[model.decoding == state] for state in range(n_states))
         self.emissions = np.array([np.quantile(group[group > 0], levels) for group in groups])
         self.log_sizes = np.log(np.bincount(model.decoding))[:, None, None]

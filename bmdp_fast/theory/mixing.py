@@ -17,8 +17,8 @@ from bmdp_fast.models.stationary import long_run
 from bmdp_fast.theory.behaviour import Behaviour, context_rows
 from bmdp_fast.theory.structure import sign_vectors
 
-MAX_DOUBLINGS = 50
-BLOCK = 1024
+MAX_DOUBLINGS = 50  # After 2^50 steps, rounding error would pass for mixing.
+BLOCK_ROWS = 1024  # The distances between two blocks of rows then take 8 MB.
 
 
 @single_threaded()
@@ -41,21 +41,21 @@ def dobrushin_coefficient(model: BlockMDP, policy: ArrayLike | None = None) -> f
 def _diameter(rows: Floats) -> float:
     """Return the largest l1 distance between two rows."""
     n_rows, size = rows.shape
-    if 2 ** (size - 1) <= min(n_rows, BLOCK):
+    if 2 ** (size - 1) <= min(n_rows, BLOCK_ROWS):
         # An l1 norm is the largest product with a vector of signs.
         signs = sign_vectors(size, 0, 2 ** (size - 1)).T
-        blocks = (rows[slice(*span)] @ signs for span in spans(n_rows, BLOCK))
+        blocks = (rows[slice(*span)] @ signs for span in spans(n_rows, BLOCK_ROWS))
         ends = np.array([(block.min(axis=0), block.max(axis=0)) for block in blocks])
         return float(np.ptp(ends, axis=(0, 1)).max())
     # Two rows are no further apart than the sum of their distances to the centre.
     radii = np.abs(rows - rows.mean(axis=0)).sum(axis=1)
     order = np.argsort(-radii)
     rows, radii, best = rows[order], radii[order], 0.0
-    for start, stop in spans(n_rows, BLOCK):
-        for other in range(start, n_rows, BLOCK):
+    for start, stop in spans(n_rows, BLOCK_ROWS):
+        for other in range(start, n_rows, BLOCK_ROWS):
             if min(radii[start] + radii[other], 2) <= best:
                 break
-            pairs = cdist(rows[start:stop], rows[other : other + BLOCK], "cityblock")
+            pairs = cdist(rows[start:stop], rows[other : other + BLOCK_ROWS], "cityblock")
             best = max(best, float(pairs.max()))
     return best
 

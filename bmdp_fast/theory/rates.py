@@ -21,7 +21,7 @@ from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.theory.behaviour import Behaviour, arrival_table, exit_divergences
 from bmdp_fast.theory.structure import regularity
 
-WORK = 2**23  # Roughly, the operations in one kernel call.
+WORK_PER_CALL = 2**23  # Operations in one kernel call: few enough for Ctrl-C to get a turn.
 
 
 @single_threaded()
@@ -67,7 +67,7 @@ def rate_function(
         part = slice(*span)
         series_rates(moments, states[part], emissions[part], initial[part], rates[part])
 
-    thread_map(screen, spans(model.n_contexts, WORK // (8 * model.n_states) + 1), n_jobs)
+    thread_map(screen, spans(model.n_contexts, WORK_PER_CALL // (8 * model.n_states) + 1), n_jobs)
     # Taking a state's only context away leaves no model.
     rates[model.emissions >= 1 - 1e-12] = np.inf
     rates[model.emissions == 0] = 0
@@ -92,7 +92,7 @@ def rate_function(
         exact_rates(tables, flow, own, behaviour.n_steps, memory, work, solved[slice(*span)])
 
     cost = into.size * min(behaviour.n_steps, 1000)
-    thread_map(solve, spans(len(distinct), WORK // cost + 1), n_jobs)
+    thread_map(solve, spans(len(distinct), WORK_PER_CALL // cost + 1), n_jobs)
     rates[heavy] = solved[copies]
     return np.where(rates < 1e-14, 0, rates) * (model.n_contexts * model.emissions)
 

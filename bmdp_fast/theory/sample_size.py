@@ -25,10 +25,10 @@ from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.occupancy import next_states
 from bmdp_fast.theory.behaviour import Behaviour, arrival_table, terminal_states
 
-MAX_EPISODES = 2**50
-SAMPLED_PAIRS = 20_000  # Of a context and a rival state.
+MAX_EPISODES = 2**50  # An error that this many leave stands for one that no log removes.
+SAMPLED_PAIRS = 20_000  # Of a context and a rival state, so that the cost is the same for any n.
 LINES = np.linspace(0.1, 0.9, 9)  # The real parts from which each integral's is chosen.
-N_NODES = 48
+N_NODES = 48  # Of the midpoint rule, which converges quickly on these smooth integrands.
 
 
 @single_threaded()

@@ -12,7 +12,7 @@ from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.occupancy import check_block_mdp
 from bmdp_fast.theory.behaviour import arrival_table
 
-MAX_EXACT_STATES = 20
+MAX_EXACT_STATES = 20  # The exact search tries 2^(S - 1) vectors of signs: half a million here.
 
 
 def largest_ratio(highs: Floats, lows: Floats) -> float:

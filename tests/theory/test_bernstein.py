@@ -123,7 +123,7 @@ def test_intervals_follow_confidence_and_trials():
 
 @pytest.mark.parametrize("shape", [(), (12,), (4, 12)])
 def test_streamed_sums_match_stored_episodes(shape, monkeypatch):
-    monkeypatch.setattr(bernstein, "BLOCK", 40)  # Trials now straddle the blocks.
+    monkeypatch.setattr(bernstein, "STEPS_PER_CALL", 40)  # Trials now straddle the blocks.
     rng = np.random.default_rng(0)
     policy, function = rng.dirichlet([0.3, 0.3], shape) if shape else None, rng.normal(size=(5, 12))
     behaviour = Behaviour(MODEL, policy, 5)

@@ -4,7 +4,7 @@ from scipy.optimize import approx_fprime
 
 import bmdp_fast as bf
 from bmdp_fast import theory
-from bmdp_fast.theory.design import _Design
+from bmdp_fast.theory.design import _DesignProblem
 
 
 def test_the_one_telling_action_multiplies_the_rate():
@@ -36,7 +36,7 @@ def test_no_other_policy_on_the_states_has_a_higher_rate(seed, n_episodes):
 
 
 def test_the_gradient_is_right():
-    problem = _Design(
+    problem = _DesignProblem(
         bf.generators.dirichlet_mdp(80, 4, 3, zipf=0.5, random_state=0), 6, rarest_only=False
     )
     roots = np.random.default_rng(0).uniform(0.5, 1.5, 12)

@@ -15,7 +15,7 @@ def context_chain(model, chances):
 @pytest.mark.parametrize("n_states", [3, 12])
 @pytest.mark.parametrize("kind", ["uniform", "codes", "chances"])
 def test_dobrushin_matches_the_dense_chain(kind, n_states, monkeypatch):
-    monkeypatch.setattr(mixing, "BLOCK", 16)
+    monkeypatch.setattr(mixing, "BLOCK_ROWS", 16)
     rng, model = (
         np.random.default_rng(0),
         bf.generators.dirichlet_mdp(90, n_states, 3, random_state=0),

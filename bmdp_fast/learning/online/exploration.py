@@ -18,7 +18,7 @@ from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.data.episodes import Episodes, revised
 from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
 from bmdp_fast.models.block_mdp import BlockMDP
-from bmdp_fast.theory.design import exploration_policy
+from bmdp_fast.theory import exploration_policy
 
 Collector = Callable[[int, pd.DataFrame | None], Episodes]
 
