@@ -11,10 +11,11 @@ A source passes through the modules in this order:
 - `rows` orders the rows, links them into episodes and returns the flat arrays of a log.
 - `vectors` does the same for a log whose observations are vectors.
 
-Three modules serve input that is no table of steps:
+Four modules serve input that is no table of steps:
 
 - `ids` turns ids into codes and back, for the whole package.
 - `sequences` flattens arrays and lists that have a row per episode.
+- `schema` turns a table of features, with columns of any kind, into floats and back.
 - `labels` aligns matrices by the labels of their rows and columns.
 """
 
@@ -24,6 +25,7 @@ __all__ = [
     "ids",
     "labels",
     "rows",
+    "schema",
     "sequences",
     "shapes",
     "sources",

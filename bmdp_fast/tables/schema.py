@@ -82,6 +82,8 @@ class Column:
 
     def encode_cell(self, cell: Any) -> float:
         """Return the number for one cell."""
+        if self.kind == "number" and type(cell) is float and not math.isinf(cell):
+            return cell
         if cell is None or (not isinstance(cell, str) and pd.isna(cell) is True):
             return math.nan
         try:
@@ -245,7 +247,9 @@ class Schema(Frozen):
             header = table.columns.tolist()
             if len(table) <= FEW_ROWS:
                 return self._encode_rows(table.to_numpy(object).tolist(), header)
-            return self._encode_columns([table.iloc[:, at] for at in _positions(self.names, header)])
+            return self._encode_columns(
+                [table.iloc[:, at] for at in _positions(self.names, header)]
+            )
         if hasattr(type(table), "schema"):
             return self._encode_arrow(table)
         listed = isinstance(table, list | tuple)
@@ -270,7 +274,9 @@ class Schema(Frozen):
         return pd.DataFrame(cells, copy=False)
 
     def _encode_rows(self, rows: Iterable[Any], header: Sequence[Any]) -> Floats:
-        places = list(zip(self.columns, _positions(self.names, header), strict=True))
+        same = tuple(header) == self.names
+        positions = range(len(header)) if same else _positions(self.names, header)
+        places = list(zip(self.columns, positions, strict=True))
         numbers = [[column.encode_cell(row[at]) for column, at in places] for row in rows]
         return np.array(numbers, np.float64).reshape(-1, len(places))
 

@@ -31,7 +31,9 @@ def stored_and_loaded(field, value, folder, change=lambda stored: None):
 def test_a_schema_comes_back_whole(tmp_path):
     schema = stored_and_loaded(SCHEMA, Schema.of(FRAME), tmp_path)
     assert schema == Schema.of(FRAME)
-    pd.testing.assert_frame_equal(schema.decode(schema.encode(FRAME)), FRAME.fillna({"ward": np.nan}))
+    pd.testing.assert_frame_equal(
+        schema.decode(schema.encode(FRAME)), FRAME.fillna({"ward": np.nan})
+    )
 
 
 def test_levels_that_json_lacks_keep_their_codes(tmp_path):
@@ -54,4 +56,6 @@ def test_designs_of_different_sizes_share_an_archive(tmp_path):
 )
 def test_a_damaged_column_is_refused(tmp_path, damage):
     with pytest.raises((TypeError, ValueError), match=r"odd|twice|cannot be"):
-        stored_and_loaded(SCHEMA, Schema.of(FRAME), tmp_path, lambda s: s["columns"][0].update(damage))
+        stored_and_loaded(
+            SCHEMA, Schema.of(FRAME), tmp_path, lambda s: s["columns"][0].update(damage)
+        )
