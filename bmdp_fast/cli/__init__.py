@@ -2,6 +2,11 @@
 
 Each command is a module with ``add_arguments(parser)`` and ``run(args)``, whose docstring is its
 help. They import the numerical code inside `run`, which keeps ``--help`` quick.
+
+- `decode`, `plan`, `complete`, `simulate` and `reproduce` are the commands.
+- `logs` declares the arguments that say how to read a log, and reads it.
+- `outputs` declares the outputs, and refuses to write one that would destroy a user's file.
+- `cluster` runs ``decode --scheduler`` on a Dask cluster.
 """
 
 import argparse
@@ -15,6 +20,8 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from bmdp_fast import __version__
+
+__all__ = ["main"]
 
 COMMANDS = ("decode", "plan", "complete", "simulate", "reproduce")
 

@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,7 +39,9 @@ from bmdp_fast.tables.rows import (
     whole_transitions,
 )
 from bmdp_fast.tables.spelling import warn_of_ids
-from bmdp_fast.tables.table import Coded, Table, check_alike, join_tables
+from bmdp_fast.tables.table import Table, check_alike, join_tables
+
+Counted = TypeVar("Counted")
 
 _OPENS, _CLOSES = 1, 2
 _WEIGHT = re.compile(r"(?i)weights?|p|prob.*")
@@ -79,13 +81,6 @@ def _add(
     return first + second
 
 
-def _keep(table: Table, rows: Array) -> Table:
-    """Copy some rows, so that nothing holds on to the rest of the piece."""
-    table = table.take(rows)
-    columns = {r: c.compact() if isinstance(c, Coded) else c for r, c in table.columns.items()}
-    return replace(table, columns=columns)
-
-
 def _count_linked(table: Table, linked: Array) -> TransitionCounts | None:
     if not linked.any():
         return None
@@ -113,7 +108,7 @@ def tally_piece(table: Table, gaps: str) -> Tally:
     table, linked = ordered.table, plain_links(ordered, gaps)
     reached = np.roll(linked, 1)
     marks = (_OPENS * (linked & ~reached) + _CLOSES * (reached & ~linked)).astype(np.int8)
-    ends = _keep(table.adding(mark=marks), np.flatnonzero(~(linked & reached)))
+    ends = table.adding(mark=marks).extract(np.flatnonzero(~(linked & reached)))
     return Tally(_count_linked(table, linked), (ends,))
 
 
@@ -153,7 +148,23 @@ def _tally_loose(table: Table, gaps: str) -> Tally:
         ordered = sort_rows(table, gaps)
         table = ordered.table
         kept = table.flags("terminal") | np.append(True, ~ordered.same)
-    return Tally(counts, (_keep(table, kept),))
+    return Tally(counts, (table.extract(kept),))
+
+
+def tally_of_ends(ends: Table) -> Tally:
+    """Return the tally of ends whose runs are counted elsewhere, so that they can be finished."""
+    if not are_loose(ends):
+        return Tally(None, (ends,))
+    nothing = np.empty(0, np.int64)
+    counts = counts_from_codes(  # Loose transitions are counted already, and only lend their ids.
+        sources=nothing,
+        actions=nothing,
+        targets=nothing,
+        counts=nothing,
+        context_ids=ends.ids("context", "next_context")[0],
+        action_ids=np.zeros(1, np.int64),
+    )
+    return Tally(counts, (ends,))
 
 
 def add_all(tallies: Iterable[Tally]) -> Tally:
@@ -242,7 +253,7 @@ def with_terminals(counts: TransitionCounts, declared: Any) -> TransitionCounts:
     return counts_from_stacked(*stacked_of(counts, *ids), *ids, terminal)
 
 
-def with_one_kind_of_id(count: Callable[[frozenset[str]], TransitionCounts]) -> TransitionCounts:
+def with_one_kind_of_id(count: Callable[[frozenset[str]], Counted]) -> Counted:
     """Count a log, starting again with text ids if a late piece shows that they are text."""
     text: frozenset[str] = frozenset()
     while True:

@@ -181,6 +181,12 @@ class Table:
         columns = {role: column[rows] for role, column in self.columns.items()}
         return replace(self, columns=columns, places=self.places[rows])
 
+    def extract(self, rows: Any) -> "Table":
+        """Take some rows, without the values that only other rows hold, which can then be freed."""
+        table = self.take(rows)
+        columns = {r: c.compact() if isinstance(c, Coded) else c for r, c in table.columns.items()}
+        return replace(table, columns=columns)
+
     def adding(self, **columns: Column) -> "Table":
         """Return the table with columns that its source lacked."""
         return replace(self, columns={**self.columns, **columns}, made=self.made | set(columns))

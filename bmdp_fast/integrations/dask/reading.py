@@ -12,15 +12,21 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array
-from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.integrations.dask import counting
 from bmdp_fast.integrations.dask.pieces import Piece, as_piece
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task
-from bmdp_fast.io.tallies import MixedIdsError, Tally, are_loose, finish
+from bmdp_fast.io.tallies import (
+    MixedIdsError,
+    Tally,
+    are_loose,
+    finish,
+    tally_of_ends,
+    with_one_kind_of_id,
+)
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.files import no_rows
-from bmdp_fast.tables.table import Coded, Source, Table, check_alike, join_tables
+from bmdp_fast.tables.table import Source, Table, check_alike, join_tables
 
 CHUNK_SIZE = 2**22  # Rows. Larger chunks than a single process reads save merging their counts.
 
@@ -66,14 +72,10 @@ class Log(NamedTuple):
 
 def read(source: Any, options: ReadOptions, hand_size: int, progress: bool) -> Log:
     """Count a source, starting again with text ids if some text files show that they are text."""
-    files, text = counting.files_of(source), frozenset[str]()
-    while True:
-        try:
-            return _read(source, files, options, text, hand_size, progress)
-        except MixedIdsError as error:
-            if error.role in text:
-                raise
-            text |= {error.role}
+    files = counting.files_of(source)
+    return with_one_kind_of_id(
+        lambda text: _read(source, files, options, text, hand_size, progress)
+    )
 
 
 def _read(
@@ -176,14 +178,7 @@ def _describe(counted: Counted) -> tuple[Note, Table | None, int, counting.Shape
     for role in () if ends.spelled else {"context", "episode"} - note.text.keys():
         if len(rows := np.flatnonzero(~ends.missing(role))[:1]):
             note.text[role] = vocabulary.is_text(ends.ids(role, rows=rows)[0])
-    return note, _some(ends, np.arange(1)), len(ends), counted.shape
-
-
-def _some(table: Table, rows: Array) -> Table:
-    """Take rows, without the values that only other rows hold."""
-    table = table.take(rows)
-    columns = {r: c.compact() if isinstance(c, Coded) else c for r, c in table.columns.items()}
-    return replace(table, columns=columns)
+    return note, ends.extract(np.arange(1)), len(ends), counted.shape
 
 
 def _deal_ends(counted: Counted, first: int, n_hands: int) -> list[Table]:
@@ -196,21 +191,14 @@ def _deal_ends(counted: Counted, first: int, n_hands: int) -> list[Table]:
     hashes = pd.util.hash_array(ids.astype(str).astype(object) if ends.spelled else ids)
     hands = (hashes % np.uint64(n_hands)).astype(np.int64)[codes]
     bounds = np.cumsum(np.bincount(hands, minlength=n_hands))[:-1]
-    return [_some(ends, rows) for rows in np.split(np.argsort(hands, kind="stable"), bounds)]
+    return [ends.extract(rows) for rows in np.split(np.argsort(hands, kind="stable"), bounds)]
 
 
 def _finish(tables: list[Table], options: ReadOptions, text: frozenset[str]) -> Finished:
     ends, nothing = replace(join_tables(tables), text=text), np.empty(0, np.int64)
     if not len(ends):
         return Finished(None, nothing, nothing)
-    loose, counts = are_loose(ends), None
-    if loose:  # Its transitions are counted already, and only lend their ids.
-        counts = counts_from_codes(
-            **dict.fromkeys(("sources", "actions", "targets", "counts"), nothing),
-            context_ids=ends.ids("context", "next_context")[0],
-            action_ids=np.zeros(1, np.int64),
-        )
-    tally, declared = Tally(counts, (ends,)), options.terminal_contexts is not None
+    tally, declared = tally_of_ends(ends), options.terminal_contexts is not None
     # With no context declared terminal, one that still is must be the end context.
     undeclared = replace(options, terminal_contexts=())
     counts = finish(tally, undeclared if declared else options)
@@ -218,6 +206,8 @@ def _finish(tables: list[Table], options: ReadOptions, text: frozenset[str]) -> 
     has_end = bool(len(final) and (declared or len(finish(tally, undeclared).terminal_contexts)))
     piece = as_piece(counts, has_end=has_end)
     passed = (
-        nothing if loose else piece.contexts[vocabulary.lookup(final, "ids", piece.contexts) < 0]
+        nothing
+        if are_loose(ends)
+        else piece.contexts[vocabulary.lookup(final, "ids", piece.contexts) < 0]
     )
     return Finished(piece, final[: len(final) - has_end], passed)

@@ -1,6 +1,7 @@
 """Running a policy in an environment, and logging what it sees."""
 
 import copy
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,16 @@ from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.data.episodes import Episodes, revised
 from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.encoding.discretizers import Encoder
-from bmdp_fast.integrations.gym.spaces import batch_codes, check_encoder, n_values, revealed_reward
+from bmdp_fast.integrations.gym.rollouts import rollouts, spaces_of
+from bmdp_fast.integrations.gym.spaces import (
+    allows,
+    batch_codes,
+    check_encoder,
+    checked_mask,
+    n_allowed,
+    n_values,
+    sample_action,
+)
 
 if TYPE_CHECKING:
     import gymnasium
@@ -20,7 +30,7 @@ else:
 
 
 def collect_episodes(
-    env: gymnasium.Env[Any, Any],
+    env: Any,
     n_episodes: int,
     *,
     policy: Any = None,
@@ -38,10 +48,12 @@ def collect_episodes(
 
     Parameters
     ----------
-    env : gymnasium.Env
+    env : gymnasium.Env or gymnasium.vector.VectorEnv
+        Of a vector environment, the log holds the first `n_episodes` that start.
     n_episodes : int
     policy : callable, LearnedPolicy or Plan, optional
-        A function goes from one observation to one action. None samples the action space.
+        A function goes from one observation to one action. None samples the action space, within
+        ``info["action_mask"]`` if there is one. So does a learned policy whose choice is barred.
     max_steps : int
         Truncate an episode after this many steps.
     context_encoder, action_encoder : callable, optional
@@ -54,51 +66,51 @@ def collect_episodes(
     >>> collect_episodes(gymnasium.make("FrozenLake-v1"), 50, random_state=0).n_contexts
     16
     """
-    if not hasattr(env, "action_space"):
-        raise TypeError(f"env must be an environment, as gymnasium.make gives; got {env!r:.40}.")
+    observation_space, action_space, _ = spaces_of(env)
     n_episodes = check_integer("n_episodes", n_episodes)
     max_steps = check_integer("max_steps", max_steps)
     spaces = {
-        "context": (env.observation_space, context_encoder),
-        "action": (env.action_space, action_encoder),
+        "context": (observation_space, context_encoder),
+        "action": (action_space, action_encoder),
     }
-    vectors = context_encoder is None and isinstance(env.observation_space, gymnasium.spaces.Box)
+    vectors = context_encoder is None and isinstance(observation_space, gymnasium.spaces.Box)
     for name, (space, encoder) in spaces.items():
         if n_values(space) is None and not (vectors and isinstance(space, gymnasium.spaces.Box)):
             check_encoder(name, space, encoder)
-    rng, sampler = as_generator(random_state), copy.deepcopy(env.action_space)
+    rng, sampler = as_generator(random_state), copy.deepcopy(action_space)
     sampler.seed(draw_seed(rng))
 
-    def choose(observation: Any, step: int) -> Any:
+    def choose(observations: Sequence[Any], steps: list[int], masks: list[Any]) -> list[Any]:
         if policy is None:
-            return sampler.sample()
+            return [sample_action(sampler, mask) for mask in masks]
         if callable(policy):
-            return policy(observation)
-        seen = (
-            [observation] if context_encoder is None else context_encoder(np.array([observation]))
-        )
-        return policy.act(seen, step=step)[0]
+            return [policy(observation) for observation in observations]
+        chosen = []
+        for observation, step, mask in zip(observations, steps, masks, strict=True):
+            seen = [observation]
+            if context_encoder is not None:
+                seen = batch_codes("context", context_encoder, observation_space, seen)
+            action = policy.act(seen, step=step)[0]
+            barred = not allows(action_space, checked_mask(action_space, mask), action)
+            chosen.append(sample_action(sampler, mask) if barred else action)
+        return chosen
 
     contexts, actions, rewards, ended = [], [], [], []
-    for episode in range(n_episodes):
-        observation, _ = env.reset(seed=None if episode else draw_seed(rng))
-        # Some environments reuse one buffer for all their observations.
-        seen, paid = [copy.deepcopy(observation)], []
-        taken: list[Any] = []
-        terminated = truncated = False
-        while not (terminated or truncated or len(taken) == max_steps):
-            taken.append(choose(observation, len(taken)))
-            observation, reward, terminated, truncated, info = env.step(taken[-1])
-            seen.append(copy.deepcopy(observation))
-            paid.append(revealed_reward(reward, info))
-        contexts.append(_logged("context", *spaces["context"], seen))
-        actions.append(_logged("action", *spaces["action"], taken))
-        rewards.append(np.array(paid))
-        ended.append(bool(terminated))
-    n_choices = n_values(env.action_space) if policy is None and action_encoder is None else None
-    chances = n_choices and [np.full(len(part), 1 / n_choices) for part in rewards]
+    uniform = policy is None and action_encoder is None and n_values(action_space) is not None
+    chances: Any = [] if uniform else None
+    # Some environments reuse one buffer for all their observations, so each is copied.
+    for episode in rollouts(
+        env, choose, copy.deepcopy, n_episodes=n_episodes, max_steps=max_steps, seed=draw_seed(rng)
+    ):
+        contexts.append(_logged("context", *spaces["context"], episode.observations))
+        actions.append(_logged("action", *spaces["action"], episode.actions))
+        rewards.append(np.array(episode.rewards))
+        ended.append(episode.terminated)
+        if uniform:
+            masks = (checked_mask(action_space, mask) for mask in episode.masks[:-1])
+            chances.append(1 / np.array([n_allowed(action_space, mask) for mask in masks], float))
     if vectors:
-        start = getattr(env.action_space, "start", 0) if action_encoder is None else 0
+        start = getattr(action_space, "start", 0) if action_encoder is None else 0
         actions = [part if part.dtype == object else part + start for part in actions]
         return Trajectories(
             contexts, actions, rewards, terminated=ended, action_probabilities=chances

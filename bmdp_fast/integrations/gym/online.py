@@ -1,6 +1,6 @@
 """Learning a policy by playing an environment, single or vectorised."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,8 @@ from bmdp_fast._kernels.types import Array
 from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
-from bmdp_fast.integrations.gym.spaces import n_values, revealed_reward
+from bmdp_fast.integrations.gym.rollouts import rollouts, spaces_of
+from bmdp_fast.integrations.gym.spaces import allowed_table, n_values
 from bmdp_fast.learning.online.agent import Chooser, OnlineResult, Setting, learn_by_playing
 from bmdp_fast.learning.online.record import Played
 from bmdp_fast.planning.objective import check_criterion
@@ -21,8 +22,6 @@ else:
     gymnasium = require("gymnasium", "gym")
 
 DISCOUNT = 0.99
-
-Reader = Callable[[Any], Array]  # From a sequence of observations to an array of vectors or codes.
 
 
 def learn_online(
@@ -44,7 +43,8 @@ def learn_online(
     Parameters
     ----------
     env : gymnasium.Env or gymnasium.vector.VectorEnv
-        With `Discrete` actions. Its observations are a `Box`, or have only discrete parts.
+        With `Discrete` actions. Its observations are a `Box`, or have only discrete parts. No
+        action is played that ``info["action_mask"]`` bars.
     n_episodes : int
         The budget. No more episodes are played, so a vector environment may leave a few unused.
     horizon, discount : optional
@@ -68,18 +68,12 @@ def learn_online(
     >>> learned.act([10, 14])  # Down, and right to the goal.
     array([1, 2])
     """
-    many = isinstance(env, gymnasium.vector.VectorEnv)
-    if not many and not isinstance(env, gymnasium.Env):
-        raise TypeError(f"env must be a Gymnasium environment, got {type(env).__name__}.")
-    n_parallel = env.num_envs if many else 1
+    seen, taken, n_parallel = spaces_of(env)
     n_episodes = check_integer("n_episodes", n_episodes, at_least=n_parallel)
     if horizon is None and discount is None:
         discount = DISCOUNT
     horizon, discount = check_criterion(horizon, discount, ends=True)
     limit, rng = horizon or check_integer("max_steps", max_steps), as_generator(random_state)
-    seen, taken = (
-        getattr(env, "single_" * many + name) for name in ("observation_space", "action_space")
-    )
     if not isinstance(taken, gymnasium.spaces.Discrete):
         raise ValueError(
             f"The action space {taken} is not Discrete. Wrap the environment in "
@@ -93,8 +87,24 @@ def learn_online(
         )
     setting = Setting(int(taken.n), int(taken.start), n_parallel, names)
     read = partial(_vectors, seen) if names is None else partial(_codes, names)
-    player = _play_many if many else _play_one
-    play = partial(player, env, read, setting, n_episodes, limit, draw_seed(rng))
+    seed = draw_seed(rng)
+
+    def play(choose: Chooser) -> Iterator[Played]:
+        def policy(now: Sequence[Any], steps: list[int], masks: list[Any]) -> Array:
+            allowed = allowed_table(taken, masks)
+            return setting.first_action + choose(np.array(now), np.array(steps), allowed)
+
+        for episode in rollouts(
+            env, policy, read, n_episodes=n_episodes, max_steps=limit, seed=seed, strict_budget=True
+        ):
+            yield Played(
+                np.array(episode.observations),
+                np.array(episode.actions) - setting.first_action,
+                np.array(episode.rewards),
+                episode.terminated,
+                allowed_table(taken, episode.masks[:-1]),
+            )
+
     return learn_by_playing(play, setting, n_episodes, horizon, discount, progress, rng)
 
 
@@ -116,75 +126,3 @@ def _codes(names: dict[Any, int], observations: Any) -> Array:
         return tuple(map(frozen, value)) if np.iterable(value) else int(value)
 
     return np.array([names.setdefault(frozen(value), len(names)) for value in observations])
-
-
-def _play_one(
-    env: Any, read: Reader, setting: Setting, budget: int, limit: int, seed: int, choose: Chooser
-) -> Iterator[Played]:
-    steps = np.arange(limit)[:, None]
-    for episode in range(budget):
-        seen = [read([env.reset(seed=None if episode else seed)[0]])]
-        actions, rewards = [], []
-        for step in steps:
-            actions.append(int(choose(seen[-1], step)[0]))
-            observation, reward, ended, cut, info = env.step(setting.first_action + actions[-1])
-            seen.append(read([observation]))
-            rewards.append(revealed_reward(reward, info))
-            if ended or cut:
-                break
-        yield Played(np.concatenate(seen), np.array(actions), np.array(rewards), bool(ended))
-
-
-def _play_many(
-    env: Any, read: Reader, setting: Setting, budget: int, limit: int, seed: int, choose: Chooser
-) -> Iterator[Played]:
-    """Yield each copy's episodes as they end, until one more would go past the budget."""
-    modes, n = gymnasium.vector.AutoresetMode, env.num_envs
-    mode = modes(env.metadata.get("autoreset_mode", modes.NEXT_STEP))
-
-    def read_all(batch: Any) -> Array:
-        whole = setting.names is None
-        return read(
-            batch if whole else gymnasium.vector.utils.iterate(env.observation_space, batch)
-        )
-
-    now, everyone = read_all(env.reset(seed=seed)[0]), np.arange(n)
-    seen = np.empty((n, limit + 1, *now.shape[1:]), now.dtype)
-    actions, rewards = np.zeros((n, limit), np.int64), np.zeros((n, limit))
-    steps, idle, started = np.zeros(n, np.int64), np.zeros(n, bool), n
-
-    def episode(copy: Any, ended: bool) -> Played:
-        size = steps[copy]
-        return Played(seen[copy, : size + 1], actions[copy, :size], rewards[copy, :size], ended)
-
-    while True:
-        seen[everyone, steps] = now
-        actions[everyone, steps] = chosen = choose(now, steps)
-        batch, paid, ended, cut, info = env.step(setting.first_action + chosen)
-        shown = np.asarray(info.get("reward_revealed", True), dtype=bool)
-        withheld = info.get("_reward_revealed", True) & ~shown
-        rewards[everyone, steps] = np.where(withheld, np.nan, paid)
-        now, stopped = read_all(batch), (ended | cut) & ~idle
-        steps += ~idle  # An idle copy spent this step on its reset.
-        done = stopped | (steps == limit)
-        for copy in np.flatnonzero(done):
-            replaced = mode == modes.SAME_STEP and stopped[copy]
-            seen[copy, steps[copy]] = read([info["final_obs"][copy]])[0] if replaced else now[copy]
-            yield episode(copy, bool(ended[copy]))
-        steps[done], started = 0, started + np.count_nonzero(done)
-        if started > budget:
-            seen[everyone, steps] = now
-            yield from (episode(copy, False) for copy in np.flatnonzero(steps))
-            return
-        idle = stopped & (mode == modes.NEXT_STEP)
-        waiting = done & ~(stopped & (mode != modes.DISABLED))
-        if done.all() and mode != modes.SAME_STEP:
-            now, idle = read_all(env.reset()[0]), np.zeros(n, bool)
-        elif waiting.any():
-            fresh = read_all(env.reset(options={"reset_mask": waiting})[0])
-            if not np.array_equal(fresh[~waiting], now[~waiting]):
-                raise ValueError(
-                    f"An episode must be cut off after {limit} steps, but this vector environment "
-                    "cannot reset one copy alone. Give it a time limit of that many steps."
-                )
-            now = fresh

@@ -1,10 +1,12 @@
-"""What the Gymnasium parts share: the codes of a space's samples, and a step's reward."""
+"""What the Gymnasium parts share: the codes of a space's samples, action masks and rewards."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bmdp_fast._kernels.types import Bools
 from bmdp_fast._support.extras import require
 from bmdp_fast.encoding.discretizers import Encoder, encode_batch
 
@@ -54,3 +56,69 @@ def n_values(space: Any) -> int | None:
     if isinstance(space, kinds.MultiBinary):
         return 2 ** math.prod(space.shape)
     return int(space.n) if isinstance(space, kinds.Discrete) else None
+
+
+def checked_mask(space: Any, mask: Any) -> Any:
+    """Return ``info["action_mask"]`` as the `sample` of a space takes it.
+
+    A mask that allows nothing, as at the end of a game, bars nothing: some action must be sent.
+    """
+    kinds = gymnasium.spaces
+    if mask is None or isinstance(space, kinds.Box):
+        return None
+    if isinstance(space, kinds.Dict):
+        return {key: checked_mask(part, mask.get(key)) for key, part in space.items()}
+    if isinstance(space, kinds.Tuple):
+        return tuple(checked_mask(part, mask[at]) for at, part in enumerate(space))
+    if isinstance(space, kinds.MultiDiscrete):
+        if np.isscalar(mask[0]):  # The masks of the parts, end to end.
+            mask = np.split(np.asarray(mask), np.cumsum(space.nvec)[:-1])
+        return tuple(checked_mask(space[at], mask[at]) for at in range(len(space.nvec)))
+    flags = np.asarray(mask, dtype=np.int8)
+    if not isinstance(space, kinds.Discrete):
+        return flags
+    if flags.shape != (space.n,):
+        raise ValueError(
+            f'info["action_mask"] must have a flag for each of the {space.n} actions, but has '
+            f"shape {flags.shape}."
+        )
+    return flags if flags.any() else np.ones_like(flags)
+
+
+def sample_action(space: Any, mask: Any) -> Any:
+    """Draw an action that a mask allows."""
+    return space.sample(checked_mask(space, mask))
+
+
+def allows(space: Any, mask: Any, action: Any) -> bool:
+    """Tell whether a mask from `checked_mask` allows an action."""
+    kinds = gymnasium.spaces
+    if mask is None:
+        return True
+    if isinstance(space, kinds.Discrete):
+        return bool(mask[action - space.start])
+    if isinstance(space, kinds.MultiBinary):  # 2 leaves a switch free.
+        return bool(((mask == 2) | (mask == action)).all())
+    keys = mask if isinstance(mask, dict) else range(len(mask))
+    return all(allows(space[key], mask[key], action[key]) for key in keys)
+
+
+def n_allowed(space: Any, mask: Any) -> int | None:
+    """Return the number of actions that a mask from `checked_mask` allows, if they are discrete."""
+    kinds = gymnasium.spaces
+    if mask is None:
+        return n_values(space)
+    if isinstance(space, kinds.Discrete):
+        return int(np.count_nonzero(mask))
+    if isinstance(space, kinds.MultiBinary):
+        return 2 ** int(np.count_nonzero(mask == 2))
+    keys = mask if isinstance(mask, dict) else range(len(mask))
+    return math.prod(n_allowed(space[key], mask[key]) or 0 for key in keys) or None
+
+
+def allowed_table(space: Any, masks: Sequence[Any]) -> Bools | None:
+    """Return the masks of a Discrete space as [row, action], or None if there are none."""
+    if all(mask is None for mask in masks):
+        return None
+    free = np.ones(space.n, dtype=bool)
+    return np.array([free if mask is None else checked_mask(space, mask) for mask in masks], bool)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast._kernels.types import Array, Bools, Ints
 from bmdp_fast._support.notebook import Bundle, bundle
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import draw_seed
@@ -25,7 +25,8 @@ from bmdp_fast.tables import ids as vocabulary
 
 RANDOM_EPISODES = 10  # Per action, before the first plan, and at most a tenth of the budget.
 
-Chooser = Callable[[Array, Ints], Ints]  # From observations and their steps to action codes.
+# From observations, their steps and the actions that each allows, to action codes.
+Chooser = Callable[[Array, Ints, Bools | None], Ints]
 
 
 class OnlineResult(NamedTuple):
@@ -95,10 +96,12 @@ def learn_by_playing(
     record, discrete = EpisodeBuffer(n_episodes, setting.n_actions), setting.names is not None
     explorer: LayeredExplorer | PooledExplorer | None = None
 
-    def choose(observations: Array, steps: Ints) -> Ints:
-        if explorer is None:
+    def choose(observations: Array, steps: Ints, allowed: Bools | None) -> Ints:
+        if explorer is not None:
+            return explorer.choose(observations, steps, allowed)
+        if allowed is None:
             return rng.integers(setting.n_actions, size=len(steps))
-        return explorer.choose(observations, steps)
+        return np.where(allowed, rng.random(allowed.shape), -1).argmax(axis=1)
 
     def start() -> LayeredExplorer | PooledExplorer:
         if horizon and not discrete and (scaling := noise_scaling(record.trajectories(), rng)):

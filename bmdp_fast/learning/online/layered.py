@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.encoding.features import Scaling
 from bmdp_fast.encoding.layers import LayeredEncoder, split_codes
 from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
@@ -51,13 +51,15 @@ class LayeredExplorer:
         """Return the episodes to play before the next update. Each new step takes a few rounds."""
         return max(2 * self.record.n_actions, len(self.record.terminated) // MAX_ROUNDS)
 
-    def choose(self, observations: Array, steps: Ints) -> Ints:
+    def choose(self, observations: Array, steps: Ints, allowed: Bools | None) -> Ints:
         """Return an action for each observation."""
         actions = np.empty(len(steps), np.int64)
         for step in set(steps.tolist()):
             now = steps == step
             codes, _ = nearest_centres(self.scaling(observations[now]), self.centres[step])
-            actions[now] = self.plan[step].choose(codes, self.rng)
+            actions[now] = self.plan[step].choose(
+                codes, None if allowed is None else allowed[now], self.rng
+            )
         return actions
 
     def encoder(self) -> LayeredEncoder:
@@ -149,12 +151,16 @@ class LayeredExplorer:
     def _plan(self) -> None:
         ceiling, plan = best_possible(self.record, len(self.counts)), []
         values: Floats = np.zeros(1)
-        for counts, paid in zip(self.counts[::-1], self.paid[::-1], strict=True):
+        for step in reversed(range(len(self.counts))):
+            counts, paid, barred = self.counts[step], self.paid[step], None
+            if self.record.allowed is not None:
+                rows = self._rows(step, 0, acting=True)[0]
+                barred = self.record.barred(rows, self.codes[rows], len(counts))
             later, tries = np.append(self.discount * values, 0), counts.sum(axis=2)
             chances = counts / np.maximum(tries, 1)[..., None]
             means, (rewards, squares) = chances @ later, paid[1:] / np.maximum(paid[0], 1)
             variances = chances @ later**2 - means**2 + squares - rewards**2
-            plan.append(add_bonuses(rewards + means, variances, tries, ceiling))
+            plan.append(add_bonuses(rewards + means, variances, tries, ceiling, barred))
             values = plan[-1].values()
         self.plan = plan[::-1]
 

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.data.steps import Steps, first_contexts, steps_of, tally
@@ -57,14 +57,16 @@ class PooledExplorer:
         """Return the episodes to play before the next update."""
         return int(ROUND * self.record.n_episodes) + 1
 
-    def choose(self, observations: Array, steps: Ints) -> Ints:
+    def choose(self, observations: Array, steps: Ints, allowed: Bools | None) -> Ints:
         """Return an action for each observation, and a random one for a context that is new."""
         codes, actions = self._encode(observations), np.empty(len(steps), np.int64)
         stages = steps if self.horizon else np.zeros_like(steps)
         for stage in set(stages.tolist()):
             now = stages == stage
             actions[now] = self.plan[stage].choose(
-                np.minimum(codes[now], len(self.labels)), self.rng
+                np.minimum(codes[now], len(self.labels)),
+                None if allowed is None else allowed[now],
+                self.rng,
             )
         return actions
 
@@ -121,6 +123,7 @@ class PooledExplorer:
         dynamics, (rewards, errors) = dynamics_of(model), _rewards(steps, model)
         support = backing(model, np.ones(rewards.shape))
         ceiling = best_possible(self.record, self.horizon or 1 / max(1 - self.discount, 1e-3))
+        barred = self.record.barred(slice(len(self.codes)), self.codes, model.n_contexts)
 
         def variances(later: Floats) -> Floats:
             return dynamics.expect(later**2) - dynamics.expect(later) ** 2 + errors * (support + 1)
@@ -131,7 +134,7 @@ class PooledExplorer:
             for _ in range(self.horizon):
                 plan.append(
                     add_bonuses(
-                        rewards + dynamics.expect(later), variances(later), support, ceiling
+                        rewards + dynamics.expect(later), variances(later), support, ceiling, barred
                     )
                 )
                 later = self.discount * plan[-1].values()
@@ -140,7 +143,7 @@ class PooledExplorer:
             spread = variances(self.discount * values)
             for _ in range(MAX_SWEEPS):
                 estimates = rewards + self.discount * dynamics.expect(values)
-                plan = [add_bonuses(estimates, spread, support, ceiling)]
+                plan = [add_bonuses(estimates, spread, support, ceiling, barred)]
                 before, values = values, plan[0].values()
                 if np.abs(values - before).max() < TOLERANCE * ceiling:
                     break

@@ -10,12 +10,16 @@ from bmdp_fast.data.trajectories import Trajectories, trajectories_from_rows
 
 
 class Played(NamedTuple):
-    """One episode. It has one observation more than actions, and discrete ones are codes."""
+    """One episode. It has one observation more than actions, and discrete ones are codes.
+
+    `allowed` flags, as [step, action], what the environment's masks left open, if it had any.
+    """
 
     observations: Array
     actions: Ints
     rewards: Floats
     terminated: bool
+    allowed: Bools | None = None
 
 
 class EpisodeBuffer:
@@ -32,6 +36,7 @@ class EpisodeBuffer:
         self.observations: Array = np.empty(0)
         self.actions: Ints = np.empty(0, np.int32)
         self.rewards: Floats = np.empty(0)
+        self.allowed: Bools | None = None
 
     @property
     def n_rows(self) -> int:
@@ -46,6 +51,13 @@ class EpisodeBuffer:
             self.observations = grown(self.observations[:start] if start else seen[:0], 2 * stop)
             self.actions = grown(self.actions[:start], 2 * stop)
             self.rewards = grown(self.rewards[:start], 2 * stop)
+        if episode.allowed is not None and self.allowed is None:
+            self.allowed = np.ones((start, self.n_actions), dtype=bool)
+        if self.allowed is not None:
+            if stop > len(self.allowed):
+                self.allowed = grown(self.allowed[:start], 2 * stop)
+            self.allowed[start : stop - 1] = True if episode.allowed is None else episode.allowed
+            self.allowed[stop - 1] = False
         self.observations[start:stop] = seen
         self.actions[start : stop - 1] = episode.actions
         self.rewards[start : stop - 1] = episode.rewards
@@ -56,6 +68,15 @@ class EpisodeBuffer:
         self.terminated[self.n_episodes] = episode.terminated
         self.offsets[self.n_episodes + 1] = stop
         self.n_episodes += 1
+
+    def barred(self, rows: Ints | slice, codes: Ints, n_codes: int) -> Bools | None:
+        """Flag, as [code, action], what the masks barred in all the `rows` that have a code."""
+        if self.allowed is None:
+            return None
+        at, actions = np.nonzero(self.allowed[rows])
+        offered = np.zeros((n_codes, self.n_actions), dtype=bool)
+        offered[codes[at], actions] = True
+        return ~offered & offered.any(axis=1, keepdims=True)
 
     def _steps(self) -> dict[str, Array]:
         offsets = self.offsets[: self.n_episodes + 1].copy()
