@@ -14,6 +14,7 @@ For logs and models:
 - `simulation` draws episodes.
 - `smoothing` looks transitions up in the tables of a smoothed model.
 - `planning` does one Bellman backup.
+- `trees` sends rows down decision trees.
 - `gram` has the product that an iterative SVD repeats.
 
 For decoding:
@@ -62,6 +63,7 @@ __all__ = [
     "smoothing",
     "streams",
     "sweeps",
+    "trees",
     "types",
     "vectors",
 ]

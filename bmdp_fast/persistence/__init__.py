@@ -1,9 +1,9 @@
 """Storing results in one versioned archive that holds no pickle.
 
 `archive` is the container, `fields` says how a value is written and checked, and `values`,
-`columns`, `estimators` and `encoders` list the fields of each kind. A released format never
-changes: to store more, raise `FORMAT`, mark the new fields as `Added`, and add files of the new
-format to tests/persistence.
+`columns`, `regression`, `estimators` and `encoders` list the fields of each kind. `options` stores
+an estimator's parameters. A released format never changes: to store more, raise `FORMAT`, mark the
+new fields as `Added`, and add files of the new format to tests/persistence.
 """
 
 import os

@@ -1,7 +1,9 @@
-"""The supervised models that every method shares.
+"""The supervised models that every method shares. Each is made of arrays, and needs no pickle.
 
 `design` turns the encoded columns of a table into a finite, standardised matrix.
+`linear` has ridge and logistic regression on such a matrix, and `trees` has boosted trees on the
+encoded columns themselves. `classifier` mixes the two kinds by their held-out likelihood.
 `shrinkage` shrinks the means of groups by how far the groups are seen to differ.
 """
 
-__all__ = ["design", "shrinkage"]
+__all__ = ["classifier", "design", "linear", "shrinkage", "trees"]
