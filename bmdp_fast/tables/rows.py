@@ -13,7 +13,7 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.tables import ids as vocabulary
-from bmdp_fast.tables.columns import FLAGS, NUMBERS, ReadOptions, is_time, option
+from bmdp_fast.tables.columns import FLAGS, NUMBERS, ReadOptions, is_time, option, plain
 from bmdp_fast.tables.sequences import close_episodes, final_contexts
 from bmdp_fast.tables.spelling import NULLS, as_integers, warn_of_ids
 from bmdp_fast.tables.table import FILE_SHIFT, Table
@@ -22,6 +22,8 @@ from bmdp_fast.tables.times import IN_ORDER, NO_STEP, read_times
 BANDIT = 'layout="bandit" (--layout bandit)'
 # In a column named for time, numbers this large are Unix times or dates such as 20240331.
 _CLOCK_FROM = 10**7
+# Last rows show an ending if episodes that were merely cut off would look so less often than this.
+_BY_CHANCE = 1e-3
 
 
 class Ordered(NamedTuple):
@@ -331,6 +333,8 @@ def log_fields(table: Table, options: ReadOptions) -> dict[str, Any]:
         table = table.take(whole)
     ordered = sort_rows(table, options.gaps)
     table, links = ordered.table, link_rows(ordered, options)
+    if "reward" in table and "next_context" not in table and not options.counting:
+        table, links = _keep_last_rewards(ordered, links, options)
     fields = chain_rows(table, links, options.terminal_contexts) | _step_numbers(table, links)
     # Episodes that were cut are numbered anew.
     uncut = len(fields["offsets"]) - 1 == len(ordered.episode_ids)
@@ -394,6 +398,64 @@ def chain_rows(
     return fields | {"terminal_contexts": [*spell_like(ids, declared), *added]}
 
 
+def _keep_last_rewards(ordered: Ordered, links: Links, options: ReadOptions) -> tuple[Table, Links]:
+    """Give a transition to the rewards on last rows, or refuse where the log does not say which.
+
+    Such a reward may be for an action that ended the episode, or for arriving. It belongs to no
+    transition only if the episode is known to be cut off before the outcome of its action.
+    """
+    table = ordered.table
+    rewards, acting, acts = table.numbers("reward"), acting_rows(table, links), _acts(table)
+    paid = np.abs(rewards) > 0
+    if "arrival_reward" in table or not (lost := paid & ~acting).any():
+        return table, links
+    if not (lost & acts).any():
+        firsts = ~np.roll(links.linked, 1)
+        # If only last rows pay, a reward for arriving and a bonus for the last step are the same.
+        if np.isnan(rewards[firsts]).all() or not (paid & (acting | firsts)).any():
+            arriving = {**table.without("reward").columns, "arrival_reward": rewards}
+            return replace(table, columns=arriving), links
+    cut, declared = _cut_off(table), options.terminal_contexts
+    unsaid = not cut.any() and (declared is None or (isinstance(declared, list) and not declared))
+    if unsaid and not (lost & ~acts).any() and _show_endings(table, acting, acts & ~acting, paid):
+        return table, link_rows(ordered, replace(options, terminated=True))
+    doubtful = lost & ~(cut & acts) & ~table.flags("last") & (options.gaps != "split")
+    for row in np.flatnonzero(doubtful)[:1]:
+        ending = "If every episode ended with its last action, pass terminated=True (--terminated)"
+        table.refuse(
+            row,
+            f"{doubtful.sum()} non-zero reward(s) have no next context, this one first. "
+            + (f"{ending}, or flag those that did in a column named terminal. " * bool(acts[row]))
+            + f"If a row holds the reward for arriving there, pass {option('arrival_reward')}. "
+            'If the episodes were only cut off, pass gaps="split" (--gaps split) to leave out '
+            "those last rewards.",
+        )
+    return table, links
+
+
+def _cut_off(table: Table) -> Bools:
+    """Flag the rows at which an episode that stops there is known not to have terminated."""
+    if "terminal" in table or not is_marked(table):
+        return np.ones(len(table), dtype=bool)
+    # Gym's "done" stands for both kinds of ending, unlike a timeout.
+    vague = [role for role, name in table.names.items() if "done" in plain(name)]
+    told = {role: cells for role, cells in table.columns.items() if role not in vague}
+    return replace(table, columns=told).flags("done")
+
+
+def _show_endings(table: Table, inner: Bools, last: Bools, paid: Bools) -> bool:
+    """Tell whether the last rows alone have rewards, or have contexts or actions of their own."""
+    repeats = [0 if (paid & inner).any() else int((paid & last).sum()) - 1]
+    for role in {"context", "action"} & table.columns.keys():
+        rows = (inner | last) & ~table.missing(role)
+        codes = table.ids(role, rows=rows)[1]
+        final = codes[last[rows]]
+        if not np.isin(final, codes[inner[rows]]).any():
+            repeats.append(len(final) - len(np.unique(final)))
+    # Each repeat of such a value could as well have fallen on any other row.
+    return bool((last.sum() / (inner | last).sum()) ** max(repeats) < _BY_CHANCE)
+
+
 def _step_numbers(table: Table, links: Links) -> dict[str, Any]:
     """Return each transition's reward and action probability, and warn of rewards left over."""
     acting, fields = acting_rows(table, links), {}
@@ -432,16 +494,10 @@ def _warn_of_last(table: Table, rewards: Floats, acting: Bools) -> None:
                 stacklevel=6,
             )
     cause = (
-        "its row has no next context. If every episode ended with its last action, pass "
-        "terminated=True (--terminated). Otherwise add a row with each episode's final context or, "
-        f"if a row holds the reward for arriving there, pass {option('arrival_reward')}."
+        "the episode is cut off there, so the row has no next context. To keep it, add a row with "
+        "the final context or, if the episode ended for good, flag the row as terminal."
     )
-    if "terminal" in table:
-        cause = (
-            "its row has no next context, and is no terminal row with an action. Add the final "
-            f"contexts or, if a row holds the reward for arriving, pass {option('arrival_reward')}."
-        )
-    elif not is_marked(table):
+    if not is_marked(table):
         cause += f" If each row is an episode, pass {BANDIT}."
     _warn_of_lost(table, rewards, acting, cause)
 

@@ -118,8 +118,10 @@ def test_an_unknown_column_might_be_the_episode():
 
 def test_a_reward_on_a_last_row_does_not_vanish_silently():
     columns = {"episode": [0, 0, 1, 1], "context": [1, 2, 1, 3], "reward": [0, 0, 0, 5]}
-    with pytest.warns(UserWarning, match="1 non-zero reward.* row 3.*arrival_reward"):
-        assert build(**columns).rewards.tolist() == [0, 0]
+    with pytest.raises(ValueError, match=r"row 3: 1 non-zero reward.*arrival_reward"):
+        build(**columns)
+    with pytest.warns(UserWarning, match="1 non-zero reward.* row 3"):
+        assert build({"gaps": "split"}, **columns).rewards.tolist() == [0, 0]
     arriving = {"columns": {"arrival_reward": "reward"}}
     assert build(arriving, **columns).rewards.tolist() == [0, 5]
     with pytest.warns(UserWarning, match="row 0: no transition leads"):

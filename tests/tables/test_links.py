@@ -138,8 +138,10 @@ def test_the_placeholder_action_of_a_last_row_is_no_transition(read, tmp_path):
 
 def test_all_episodes_can_be_declared_ended(read):
     data = {"episode": [0, 0, 1], "context": [1, 2, 1], "action": [0, 1, 1], "reward": [0, 4, 2]}
-    with pytest.warns(UserWarning, match=r"2 non-zero reward.*terminated=True \(--terminated\)"):
-        assert not read(data).terminated.any()
+    with pytest.raises(ValueError, match=r"2 non-zero reward.*terminated=True \(--terminated\)"):
+        read(data)
+    with pytest.warns(UserWarning, match="2 non-zero reward"):
+        assert not read(data, gaps="split").terminated.any()
     log = read(data, terminated=True)
     assert (paths(log), log.rewards.tolist()) == ([[1, 2, 3], [1, 3]], [0, 4, 2])
     with pytest.raises(TypeError, match="a column named terminated"):
