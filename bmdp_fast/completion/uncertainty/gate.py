@@ -14,10 +14,11 @@ from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.factors import RewardModel
 
-MIXTURE_SAMPLE = 5000
-MIXTURE_PARTS = 8
-MIXTURE_STEPS = 60
-SPIKY = 2.0
+MIXTURE_SAMPLE = 5000  # Cells. They settle a few shares, and more would only cost time.
+MIXTURE_PARTS = 8  # With half as many, the deviations hold the true mean less often.
+MIXTURE_STEPS = 60  # Of expectation maximisation, which is slow to empty a needless part.
+IMAGINED_REPEATS = 2  # With few real ones, these split the residuals evenly into noise and misfit.
+SPIKY = 2.0  # The fourth moment of the noise, over a Gaussian's, from which it has heavy tails.
 CLEAR_GAIN = 0.75  # The blend must leave no more than this share of the variance.
 
 
@@ -49,38 +50,30 @@ class Gate(NamedTuple):
 
 def learn_gate(model: RewardModel, cells: Cells, weights: Floats) -> Gate:
     """Learn the gate from how the fitted cells differ from their left-out completions."""
-    least = 1e-12 * model.scale**2
+    least = 1e-12 * model.scale**2  # Rounding error, which stands in for a variance of zero.
     squares, freedom = cells.repeat_squares(robust=model.robust)
-    # With few repeats, noise cannot be told from misfit: lean on an even split.
-    prior = 0 if freedom >= 3 and squares <= least else 2
-    noise = (squares + prior * model.noise_variance / 2) / (freedom + prior)
-    noise = max(min(noise, model.noise_variance), least)
+    imagined = 0 if freedom and squares <= least else IMAGINED_REPEATS  # Exact repeats settle it.
+    noise = max((squares + imagined * model.noise_variance / 2) / (freedom + imagined), least)
     thinned = slice(None, None, 1 + len(weights) // MIXTURE_SAMPLE)
     sample = cells.take(thinned)
     completed, variances = model.leave_out(sample, weights[thinned])
     gaps, own = (sample.means - completed) ** 2, noise / sample.counts
-    total = float(cells.means.var())
-    variance = max(total - own.mean(), total / 20, least)
+    variance = max(float(cells.means.var() - own.mean()), least)
 
     base = variances + own
     if not model.robust and _noise_is_spiky(cells, noise):
         # Luck would pass for real spikes. One normal gives the best linear blend for any noise.
-        misfit = max(float(np.mean(gaps - base)), variance / 20)
-        return Gate(noise, variance, np.array([misfit]), np.ones(1))
-    widest = max(float(np.max(gaps, initial=0)), 4 * variance, float(base.min()))
-    misfits = np.append(0, np.geomspace(np.median(base) / 8, widest, MIXTURE_PARTS - 1))
-    misfits.sort()
+        return Gate(noise, variance, np.array([max(np.mean(gaps - base), 0)]), np.ones(1))
+    usual = np.median(base)
+    misfits = np.append(0, np.geomspace(usual, gaps.max(initial=usual), MIXTURE_PARTS - 1))
     spread = base[:, None] + misfits
     logs = -0.5 * (gaps[:, None] / spread + np.log(spread))
     likelihoods = np.exp(logs - logs.max(axis=1, keepdims=True))
-    shares = 0.25 ** np.arange(MIXTURE_PARTS).clip(max=3)
-    shares /= shares.sum()
-    # One imagined cell that the model misses outright keeps a few good fits from proving much.
-    # Small misfits are hard to tell from none, so a few imagined cells favour none.
-    imagined = np.zeros(MIXTURE_PARTS)
-    imagined[0], imagined[-1] = len(gaps) / 200, 1
+    shares = np.full(MIXTURE_PARTS, 1 / MIXTURE_PARTS)
     for _ in range(MIXTURE_STEPS):
-        shares = shares * (1 / (likelihoods @ shares) @ likelihoods) + imagined
+        shares *= 1 / (likelihoods @ shares) @ likelihoods
+        # One imagined cell that the model misses outright keeps a few good fits from proving much.
+        shares[-1] += 1
         shares /= shares.sum()
     return Gate(noise, variance, misfits, shares)
 
