@@ -1,15 +1,18 @@
-"""A log of episodes whose observations are vectors or images."""
+"""A log of episodes whose observations are rows of features, vectors or images."""
 
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
-from bmdp_fast._support.arguments import as_array
+from bmdp_fast._support.arguments import as_array, as_pandas
 from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.threads import spans
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes, revised
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.schema import Schema, library_of, with_sorted_levels
 from bmdp_fast.tables.sequences import check_flags, count_steps
 from bmdp_fast.tables.vectors import vector_fields
 
@@ -17,15 +20,17 @@ CHUNK = 2**20  # Numbers that are read at a time, so that a mapped file is never
 
 
 class Trajectories(Frozen):
-    """Episodes of vector or image observations, with optional actions and rewards between them.
+    """Episodes of features, vectors or images, with optional actions and rewards between them.
 
     A `TemporalEncoder` turns them into `Episodes`, and `learn_policy` takes them as they are.
     Indexing with an integer, a slice, a mask or an array of positions gives those episodes.
 
     Parameters
     ----------
-    observations : array [episode, step, ...], or a list with an array [step, ...] per episode
-        One array, memory-mapped or not, is viewed and not copied, so do not write to it again.
+    observations : array [episode, step, ...], or a list with an array or a frame per episode
+        A frame has a row per step, and may hold numbers, text, categories, booleans, dates and
+        missing values. Arrays must be finite. One array, memory-mapped or not, is viewed and not
+        copied, so do not write to it again.
     actions : array [episode, step, ...] or list, optional
         One fewer than the observations in each episode. A terminated episode may have as many, and
         so may a bandit log. Its last observation is then repeated. Integers and text are discrete
@@ -40,7 +45,11 @@ class Trajectories(Frozen):
     Attributes
     ----------
     observations : (n_transitions + len(self), ...) array
-        Episode i is ``observations[offsets[i]:offsets[i + 1]]``.
+        Episode i is ``observations[offsets[i]:offsets[i + 1]]``. The columns of a table are
+        encoded as floats: text as codes, dates as seconds, and missing values as NaN.
+    schema : Schema or None
+        The `names` and `levels` of those columns, or None if the observations were arrays.
+        ``schema.decode(observations)`` gives the table back, and `encode` takes new rows.
     offsets : (len(self) + 1,) array
     actions : (n_transitions, ...) array or None
         Ids, or floats if the actions are continuous.
@@ -54,13 +63,13 @@ class Trajectories(Frozen):
     """
 
     observations: Array
+    schema: Schema | None
     offsets: Ints
     actions: Array | None
     rewards: Floats | None
     action_probabilities: Floats | None
     terminated: Bools
     _steps: Episodes
-    _columns: Array | None
 
     def __init__(
         self,
@@ -71,7 +80,7 @@ class Trajectories(Frozen):
         terminated: Any = None,
         action_probabilities: Any = None,
     ) -> None:
-        rows, lengths = _stack("observations", observations)
+        schema, rows, lengths = _stack_observations(observations)
         if not lengths.all():
             raise ValueError(f"Episode {np.argmin(lengths)} has no observation. Leave it out.")
         given = {
@@ -92,26 +101,25 @@ class Trajectories(Frozen):
         self._take_over(
             rows,
             np.append(0, np.cumsum(lengths + unclosed)),
+            schema=schema,
             terminated=unclosed if flags is None else flags,
             **{name: np.array(values) for name, (values, _) in given.items()},
         )
-
-    @classmethod
-    def _from_rows(cls, observations: Array, offsets: Ints, **steps: Any) -> Self:
-        """Check flat arrays and take them over: the caller must not write to them again."""
-        self = object.__new__(cls)
-        self._take_over(observations, offsets, **steps)
-        return self
 
     def _take_over(
         self,
         observations: Array,
         offsets: Ints,
         actions: Array | None = None,
-        columns: Array | None = None,
+        schema: Schema | None = None,
         **steps: Any,
     ) -> None:
-        _check_finite("observations", observations, offsets)
+        if schema is None:
+            _check_finite("observations", observations, offsets)
+        elif observations.shape[1:] != (len(schema.names),):
+            raise ValueError("The columns' names do not fit the observations.")
+        else:
+            observations = schema.encode(observations)
         coded: dict[str, Any] = {}
         if actions is not None and _are_continuous(actions):
             _check_finite("actions", actions, offsets - np.arange(len(offsets)))
@@ -135,7 +143,7 @@ class Trajectories(Frozen):
             observations=observations,
             actions=actions,
             _steps=skeleton,
-            _columns=columns,
+            schema=schema,
             **{name: getattr(skeleton, name) for name in shared},
         )
 
@@ -155,9 +163,13 @@ class Trajectories(Frozen):
         >>> steps = {"observations": np.eye(4), "actions": [0, 1, 0, 1], "terminals": [0, 1, 0, 1]}
         >>> Trajectories.from_frame(steps)
         Trajectories(2 episodes, 4 transitions, observations of shape (4,))
+        >>> visits = {"episode": [1, 1], "ward": ["east", "west"], "pulse": [88, None]}
+        >>> Trajectories.from_frame(visits).observations
+        array([[ 0., 88.],
+               [ 1., nan]])
         """
         fields = vector_fields(frame, columns=columns, gaps=gaps, terminated=terminated)
-        return cls._from_rows(**fields)
+        return trajectories_from_rows(**fields)
 
     @property
     def n_transitions(self) -> int:
@@ -172,12 +184,12 @@ class Trajectories(Frozen):
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: Any) -> "Trajectories":
         rows = with_contexts(self, np.arange(len(self.observations)), len(self.observations))[key]
         # Each earlier episode has one observation more than it has steps.
         sources = rows.transitions()[0]
         steps = sources - (np.searchsorted(self.offsets, sources, side="right") - 1)
-        return self._from_rows(
+        return trajectories_from_rows(
             self.observations[rows.contexts],
             rows.offsets,
             actions=None if self.actions is None else self.actions[steps],
@@ -185,7 +197,7 @@ class Trajectories(Frozen):
             action_probabilities=rows.action_probabilities,
             terminated=rows.terminated,
             episode_ids=rows.episode_ids,
-            columns=self._columns,
+            schema=self.schema,
         )
 
     def __repr__(self) -> str:
@@ -196,7 +208,16 @@ class Trajectories(Frozen):
 
 
 # How the rest of the package builds and reads trajectories. None of this is public.
-trajectories_from_rows = Trajectories._from_rows
+def trajectories_from_rows(observations: Array, offsets: Ints, **steps: Any) -> Trajectories:
+    """Check flat arrays and take them over: the caller must not write to them again."""
+    log = object.__new__(Trajectories)
+    log._take_over(observations, offsets, **steps)
+    return log
+
+
+def as_given(log: Trajectories, rows: Array) -> Any:
+    """Return rows like those of `log.observations` as the log was given: an array, or a frame."""
+    return rows if log.schema is None else log.schema.decode(rows)
 
 
 def steps_only(log: Trajectories) -> Episodes:
@@ -207,8 +228,9 @@ def steps_only(log: Trajectories) -> Episodes:
 def column_names(data: Any) -> Array | None:
     """Return the name of each number in the observations of a log or a frame, if they have any."""
     if isinstance(data, Trajectories):
-        return data._columns
-    names = list(getattr(data, "columns", []))
+        names = [] if data.schema is None else list(data.schema.names)
+    else:
+        names = list(getattr(data, "columns", []))
     return np.array(names, object) if names and all(isinstance(n, str) for n in names) else None
 
 
@@ -224,6 +246,29 @@ def continuous_actions(log: Trajectories) -> Floats | None:
 
 def _are_continuous(actions: Array) -> bool:
     return actions.dtype.kind == "f" and (actions.ndim > 1 or bool((actions % 1 != 0).any()))
+
+
+def _stack_observations(episodes: Any) -> tuple[Schema | None, Array, Ints]:
+    """Do what `_stack` does, and encode episodes that are frames."""
+    if isinstance(as_pandas(episodes), pd.DataFrame):
+        raise TypeError(
+            "observations must have an entry per episode, but is one table. Use "
+            "Trajectories.from_frame, or put a single episode in a list."
+        )
+    episodes = list(episodes) if isinstance(episodes, Iterator | tuple) else episodes
+    frames = list(map(as_pandas, episodes)) if isinstance(episodes, list) else []
+    if not frames or not all(isinstance(frame, pd.DataFrame) for frame in frames):
+        return None, *_stack("observations", episodes)
+    for episode, frame in enumerate(frames):
+        if odd := set(frame.columns) ^ set(frames[0].columns):
+            raise ValueError(
+                f"Only one of the episodes 0 and {episode} has the column {min(odd, key=str)!r}."
+            )
+    table = pd.concat(frames, ignore_index=True)
+    if frames[0] is not episodes[0]:
+        table = table.apply(with_sorted_levels)
+    schema = Schema(Schema.of(table).columns, library_of(episodes[0]))
+    return schema, schema.encode(table), np.array([len(frame) for frame in frames], np.int64)
 
 
 def _stack(name: str, values: Any) -> tuple[Array, Ints]:
@@ -262,7 +307,10 @@ def _stack(name: str, values: Any) -> tuple[Array, Ints]:
 
 def _check_finite(name: str, rows: Array, offsets: Ints) -> None:
     if rows.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be real numbers, got {rows.dtype}. For ids, use Episodes.")
+        raise TypeError(
+            f"{name} must be real numbers, got {rows.dtype}. For ids, use Episodes. For features "
+            "of other kinds, give frames."
+        )
     if len(rows) and not rows.size:
         raise ValueError(f"{name} of shape {rows.shape[1:]} hold no numbers.")
     if rows.dtype.kind != "f" or not len(rows):
@@ -274,4 +322,6 @@ def _check_finite(name: str, rows: Array, offsets: Ints) -> None:
             raise ValueError(
                 f"{name} must be finite, but step {row - offsets[episode]} of episode {episode} "
                 f"has {rows[start:stop][~finite][0]}. Fill it in, or cut the episode there."
+                + " Frames may have missing values."
+                * (name == "observations" and rows.ndim == 2)
             )

@@ -103,10 +103,11 @@ def read_trajectories(
     names: Sequence[str] | None = None,
     encoding: str | None = None,
 ) -> Trajectories:
-    r"""Read a log whose observations are vectors or images.
+    r"""Read a log whose observations are rows of features, vectors or images.
 
     The observation is a column of lists or arrays, or a series of columns such as obs_0 and obs_1.
-    Failing those, it is every column that has no other role. An action may be a series too.
+    Failing those, it is every column that has no other role. Such columns may hold numbers, text,
+    categories, booleans, dates and missing values. An action may be a series too.
 
     Parameters
     ----------
@@ -117,7 +118,7 @@ def read_trajectories(
         names, as in ``{"context": ["angle", "speed"]}``.
     layout : {"auto", "bandit"}
     gaps, terminated, names, encoding
-        As in `read_episodes`. An observation with an empty cell is missing.
+        As in `read_episodes`. ``gaps="split"`` also cuts at a row whose features are all empty.
 
     Examples
     --------

@@ -9,12 +9,13 @@ from bmdp_fast._support.arguments import check_distributions, check_range, check
 from bmdp_fast.data.counts import TransitionCounts, entries_of
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled
-from bmdp_fast.data.trajectories import Trajectories, continuous_actions
+from bmdp_fast.data.trajectories import Trajectories, continuous_actions, trajectories_from_rows
 from bmdp_fast.learning.offline.learned import LearnedPolicy
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights
 from bmdp_fast.models.tabular_mdp import TabularMDP, table_of
+from bmdp_fast.persistence.columns import SCHEMA
 from bmdp_fast.persistence.encoders import LAYERED, TEMPORAL
 from bmdp_fast.persistence.fields import (
     COUNT,
@@ -37,6 +38,7 @@ from bmdp_fast.persistence.fields import (
 from bmdp_fast.planning.estimates import ValueEstimate
 from bmdp_fast.planning.plans import Plan
 from bmdp_fast.tables.ids import terminal_codes
+from bmdp_fast.tables.schema import Column, Schema
 
 
 def _from_codes(owner: Any, values: dict[str, Any]) -> Any:
@@ -66,20 +68,19 @@ EPISODES = Record(
 )
 
 
-def _build_trajectories(owner: Any, values: dict[str, Any]) -> Any:
+def _build_trajectories(_: Any, values: dict[str, Any]) -> Any:
     steps, actions = values["_steps"], values["actions"]
     if actions is not None and (actions.dtype.kind != "f" or len(steps.action_ids) != 1):
         raise ValueError("the continuous actions are no floats, or stand beside discrete ones")
     if steps.actions is not None:
         actions = steps.action_ids[steps.actions]
-    if (columns := values["_columns"]) is not None and (
-        columns.shape != values["observations"].shape[1:]
-    ):
-        raise ValueError("the columns' names do not fit the observations")
+    schema = values["schema"]
+    if (names := values["_columns"]) is not None and len(set(names)) == len(names):
+        schema = Schema(Column(name, "number", "float64") for name in names.tolist())
     shared = ("rewards", "action_probabilities", "terminated", "episode_ids")
     fields = {name: getattr(steps, name) for name in shared}
-    return owner._from_rows(
-        values["observations"], steps.offsets, actions=actions, columns=columns, **fields
+    return trajectories_from_rows(
+        values["observations"], steps.offsets, actions=actions, schema=schema, **fields
     )
 
 
@@ -89,10 +90,11 @@ TRAJECTORIES = Record(
         "_steps": EPISODES,
         "observations": Rows("rows"),
         "actions": Maybe(Rows("steps")),
-        "_columns": Maybe(Ids("columns", vocabulary=False)),
+        "_columns": Maybe(Ids("columns", vocabulary=False)),  # Format 2 has only names, of numbers.
+        "schema": Added(3, Maybe(SCHEMA)),
     },
     _build_trajectories,
-    lambda log: {"actions": continuous_actions(log)},
+    lambda log: {"actions": continuous_actions(log), "_columns": None},
 )
 
 COUNTS = Record(

@@ -12,6 +12,8 @@ category     Its position among the declared levels
 date         Seconds since 1970, in UTC if it has a time zone
 duration     Seconds
 ===========  ==================================================
+
+Text that spells dates as in 2024-03-31 17:05 is dates. Text that spells many numbers is numbers.
 """
 
 import datetime as dt
@@ -45,6 +47,8 @@ WANTED = {
     "date": "date",
     "duration": "duration",
 }
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
+_ZONED = re.compile(r":\d\d.*[Z+-]")
 _TRUTHS = {True: 1.0, False: 0.0, "true": 1.0, "false": 0.0}
 
 
@@ -127,6 +131,10 @@ class Column:
             if isinstance(cells.dtype, np.dtype) and self._zone is None:
                 return _seconds(cells.to_numpy())
         codes, distinct = _factorize(self.name, cells)
+        in_utc = self.kind == "date" and str(self._zone) in ("None", "UTC")
+        spelled = in_utc and all(isinstance(cell, str) for cell in distinct)
+        if spelled and not (dates := _iso_dates(distinct)).hasnans:
+            return np.append(_seconds(dates.to_numpy()), math.nan)[codes]
         return np.array([*map(self.encode_cell, distinct), math.nan])[codes]
 
     def decode(self, numbers: Floats) -> pd.Series:
@@ -212,8 +220,7 @@ class Schema(Frozen):
         The order of the rows plays no part. An array's columns are named by their positions.
         """
         frame = as_pandas(table)
-        # Arrow lists the levels of a category as it meets them, which depends on the rows' order.
-        declared = frame is table
+        converted = frame is not table
         if isinstance(frame, Mapping):
             cells = _dict_columns(frame, list(frame))
             names: Iterable[Any] = frame
@@ -221,7 +228,7 @@ class Schema(Frozen):
             frame = frame if isinstance(frame, pd.DataFrame) else pd.DataFrame(frame)
             names, cells = frame.columns, [column for _, column in frame.items()]
         columns = [
-            _learn(_label(name), column, declared=declared)
+            _learn(_label(name), with_sorted_levels(column) if converted else column)
             for name, column in zip(names, cells, strict=True)
         ]
         return cls(columns, library_of(table))
@@ -339,11 +346,18 @@ def library_of(table: Any) -> str:
     return "polars" if type(table).__module__.startswith("polars") else "pandas"
 
 
-def _learn(name: str | int, cells: pd.Series, *, declared: bool) -> Column:
+def with_sorted_levels(cells: pd.Series) -> pd.Series:
+    """Sort the levels of an unordered category, which Arrow lists in the order of the rows."""
+    if not isinstance(cells.dtype, pd.CategoricalDtype) or cells.dtype.ordered:
+        return cells
+    return cells.cat.reorder_categories(cells.dtype.categories.sort_values())
+
+
+def _learn(name: str | int, cells: pd.Series) -> Column:
     dtype = cells.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        levels = dtype.categories if declared or dtype.ordered else dtype.categories.sort_values()
-        return Column(name, "category", "ordered" if dtype.ordered else "category", tuple(levels))
+        order = "ordered" if dtype.ordered else "category"
+        return Column(name, "category", order, tuple(dtype.categories))
     if isinstance(dtype, pd.ArrowDtype | pd.SparseDtype):
         cells = cells.astype(object)
     content = pd.api.types.infer_dtype(cells.dropna() if cells.dtype == object else cells)
@@ -368,6 +382,9 @@ def _learn(name: str | int, cells: pd.Series, *, declared: bool) -> Column:
     if content == "complex":
         raise TypeError(f"The column {name!r} holds complex numbers. Give their parts as two.")
     levels = sorted(set(map(_spelling, _factorize(name, cells)[1])))
+    if levels and all(map(_ISO_DATE.fullmatch, levels)) and not _iso_dates(levels).hasnans:
+        zoned = any(map(_ZONED.search, levels))
+        return Column(name, "date", "datetime64[us, UTC]" if zoned else "datetime64[us]")
     if _are_measurements(name, levels):
         return Column(name, "number", "float64")
     text_type = str(dtype) if str(dtype) in ("object", "string") else "str"
@@ -383,6 +400,11 @@ def _date_type(cells: pd.Series) -> str:
         return str(pd.api.types.pandas_dtype(str(cells.dtype)))
     except TypeError:
         return "datetime64[us, UTC]"
+
+
+def _iso_dates(texts: Any) -> Any:
+    """Return dates in UTC, with NaT for text that does not spell one as in 2024-03-31 17:05."""
+    return pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce").tz_convert(None)
 
 
 def _are_measurements(name: str | int, levels: list[str]) -> bool:

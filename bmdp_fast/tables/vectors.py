@@ -1,19 +1,23 @@
-"""Reading logs whose observations are vectors.
+"""Reading logs whose observations are vectors, or rows of features.
 
-Each vector is replaced by a number, so that the rows are ordered, linked and ended exactly as in a
-log of ids. The vectors are put back afterwards.
+Each observation is replaced by a number, so that the rows are ordered, linked and ended exactly as
+in a log of ids. The observations are put back afterwards. Where each of their parts has a column,
+those may be of any kind, and a `Schema` encodes them. Arrays in one column stay as they are.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas, check_choice
+from bmdp_fast.tables import schema as features
 from bmdp_fast.tables.columns import (
     USUAL_NAMES,
     Columns,
@@ -27,7 +31,12 @@ from bmdp_fast.tables.columns import (
 )
 from bmdp_fast.tables.rows import log_fields
 from bmdp_fast.tables.sources import whole_log
+from bmdp_fast.tables.spelling import NULLS, are_words
 from bmdp_fast.tables.table import Coded, Table
+
+# A column of single values is the whole observation only under these names. Under another, such as
+# "state" or "activity", it is one feature among the rest.
+_WHOLE = ("context", "observation obs")
 
 
 def vector_fields(
@@ -43,23 +52,22 @@ def vector_fields(
     """Return the flat arrays of a log of vectors, by name; see `bmdp_fast.read_trajectories`."""
     check_choice("layout", layout, ("auto", "bandit"))
     options = _VectorOptions(columns, layout, gaps, 1, [], terminated, names, encoding)
-    table = whole_log(as_pandas(source), options)
-    observations, n = _vectors(table, "context"), len(table)
-    headers = [str(table.names[name]) for name in table.columns if role_of(name) == "context"]
-    named = np.array(headers, object) if observations.shape[1:] == (len(headers),) else None
-    codes: Ints = np.arange(n)
-    if "next_context" in table:
-        if (later := _vectors(table, "next_context")).shape != observations.shape:
-            raise ValueError(
-                f"The observations have shape {observations.shape[1:]}, but the next ones have "
-                f"{later.shape[1:]}."
-            )
-        observations = np.concatenate([observations, later])
-        codes = _first_equal(observations)
-    seen = _stand_in(observations, codes)
+    given = as_pandas(source)
+    table = whole_log(given, options)
+    if _is_one_feature(table) and "context" not in (columns or {}):
+        table = whole_log(given, replace(options, whole_names=_WHOLE))
+    schema, n = None, len(table)
+    roles = [role for role in ("context", "next_context") if role in table]
+    if any(_holds_arrays(table, name) for name in _parts(table, *roles)):
+        observations = _arrays(table, roles)
+        absent = _have_gaps(observations)
+    else:
+        schema, observations = _features(table, roles, source, given)
+        absent = _blank(observations, n, options.gaps)
+    seen = _stand_in(absent, _first_equal(observations) if len(roles) > 1 else np.arange(n))
     stand_ins = {"context": seen[:n]} | ({"next_context": seen[n:]} if len(seen) > n else {})
     if (actions := _vector_actions(table)) is not None:
-        stand_ins["action"] = _stand_in(actions, np.arange(n))
+        stand_ins["action"] = _stand_in(_have_gaps(actions), np.arange(n))
     table = replace(table, columns={**table.without(*stand_ins).columns, **stand_ins})
     log = log_fields(table, options)
     rows = log["context_ids"][log["contexts"]]
@@ -73,14 +81,18 @@ def vector_fields(
             taken = taken.astype(np.int64)
     shared = ("offsets", "rewards", "action_probabilities", "terminated", "episode_ids")
     steps = {name: log.get(name) for name in shared}
-    return {"observations": observations[rows], "actions": taken, "columns": named, **steps}
+    return {"observations": observations[rows], "actions": taken, "schema": schema, **steps}
 
 
+@dataclass(frozen=True)
 class _VectorOptions(ReadOptions):
+    whole_names: tuple[str, ...] = USUAL_NAMES["context"]
+
     @cached_property
     def schema(self) -> Schema:
         chosen = {} if self.columns is None else self.columns
-        return _Schema(USUAL_NAMES, ("context",), chosen, (), "vectors", self.names, self.encoding)
+        usual = USUAL_NAMES | {"context": self.whole_names}
+        return _Schema(usual, ("context",), chosen, (), "vectors", self.names, self.encoding)
 
 
 class _Schema(Schema):
@@ -114,11 +126,118 @@ def _next_column(name: str, positions: dict[str, int]) -> int | None:
     )
 
 
+def _parts(table: Table, *roles: str) -> list[str]:
+    return [name for name in table.columns if role_of(name) in roles]
+
+
+def _holds_arrays(table: Table, name: str) -> bool:
+    return isinstance(column := table.columns[name], np.ndarray) and column.ndim > 1
+
+
+def _is_one_feature(table: Table) -> bool:
+    """Tell whether one column was taken for the observation by a name that features have too."""
+    if "context 2" in table or _holds_arrays(table, "context"):
+        return False
+    others = tuple(names for names in USUAL_NAMES["context"] if names not in _WHOLE)
+    return bool(Schema({"context": others}, ()).candidates([table.names["context"]]))
+
+
+def _features(
+    table: Table, roles: list[str], source: Any, given: Any
+) -> tuple[features.Schema, Floats]:
+    """Return the schema of the features, and the observations above any next ones."""
+    own, *later = (_parts(table, role) for role in roles)
+    if later and len(later[0]) != len(own):
+        names = ([table.names[name] for name in parts] for parts in (own, later[0]))
+        raise ValueError(
+            "The observations have the columns {!s:.200}, but the next ones have {!s:.200}. Give "
+            "each its next, or name those to use with columns=.".format(*names)
+        )
+    header, cells = [], []
+    for pair in zip(own, *later, strict=True):
+        halves = [_cells(table, name, given, declared=given is source) for name in pair]
+        column = pd.concat(halves, ignore_index=True) if later else halves[0]
+        if len(table) and column.isna().all():
+            warnings.warn(
+                f"The column {table.names[pair[0]]!r} is empty, and is left out.", stacklevel=4
+            )
+        else:
+            header.append(table.names[pair[0]])
+            cells.append(column)
+    frame = pd.DataFrame(dict(enumerate(cells)), copy=False).set_axis(header, axis=1)
+    schema = features.Schema(features.Schema.of(frame).columns, features.library_of(source))
+    return schema, schema.encode(frame)
+
+
+def _cells(table: Table, name: str, given: Any, *, declared: bool) -> pd.Series:
+    """Return a feature with the type that it has in a frame, or that a text file spells."""
+    if isinstance(given, pd.DataFrame) and len(given) == len(table):
+        cells = given.get(table.names[name])
+        # A cell that holds a whole episode, as a list, has been spread over the table's rows.
+        if isinstance(cells, pd.Series) and not any(map(pd.api.types.is_list_like, cells[:1])):
+            cells = cells.reset_index(drop=True)
+            return cells if declared else features.with_sorted_levels(cells)
+    column = table.columns[name]
+    if not isinstance(column, Coded):
+        return pd.Series(column)
+    column = column.compact()
+    values = column.values
+    if table.spelled and values.dtype == object:
+        texts = [str(value) for value in values]
+        filled = [text for text in texts if text not in NULLS]
+        # As numbers, "yes", "no" and the "F" of female would pass for truth values.
+        if re.search(r"\d", "".join(filled)) and not _are_labels(filled):
+            problem = f"is no number, unlike the rest of the column {table.names[name]!r}."
+            return pd.Series(table.numbers(name, f"{problem} Correct it, or empty the cell."))
+        truths = {text: text.lower() == "true" for text in filled}
+        boolean = all(text.lower() in ("true", "false") for text in filled)
+        read = truths if boolean else {text: text for text in filled}
+        values = np.array([read.get(text) for text in texts], object)
+    return pd.Series(pd.api.extensions.take(values, column.codes, allow_fill=True))
+
+
+def _are_labels(texts: list[str]) -> bool:
+    """Tell text from numbers. One word among a few numerals, as in 1, 2 and 3+, makes all text."""
+    if len(texts) > features.MOST_NUMERALS:
+        return are_words(texts)
+    return any(are_words([text]) for text in texts)
+
+
+def _blank(observations: Floats, n: int, gaps: str) -> Bools:
+    """Flag the rows of features that stand for no observation at all.
+
+    Empty cells are missing values. A next observation with nothing else marks the end of an
+    episode, unless the row after it shows that all the features were missing.
+    """
+    blank: Bools = np.isnan(observations).all(axis=1)
+    if gaps != "split":
+        if len(blank) > n:
+            blank[n:-1] &= ~blank[1:n]
+        blank[:n] = False
+    return blank
+
+
+def _arrays(table: Table, roles: list[str]) -> Array:
+    """Return the observations above any next ones."""
+    for name in _parts(table, "context")[1:]:
+        if re.fullmatch(r"arr_\d+", str(table.names[name])):
+            raise ValueError(
+                "The arrays arr_0, arr_1 and so on have no names, and may be episodes or columns. "
+                "For episodes, use Trajectories(list(np.load(path).values()))."
+            )
+    observations, *later = (_vectors(table, role) for role in roles)
+    if later and later[0].shape != observations.shape:
+        raise ValueError(
+            f"The observations have shape {observations.shape[1:]}, but the next ones have "
+            f"{later[0].shape[1:]}."
+        )
+    return np.concatenate([observations, *later]) if later else observations
+
+
 def _vectors(table: Table, role: str) -> Array:
     """Return a role's columns side by side, with NaN for an empty cell."""
-    names = [name for name in table.columns if role_of(name) == role]
     parts = []
-    for name in names:
+    for name in _parts(table, role):
         if isinstance(column := table.columns[name], np.ndarray) and column.ndim > 1:
             parts.append(column)
         else:
@@ -137,8 +256,7 @@ def _vector_actions(table: Table) -> Array | None:
     """Return the actions unless they are one column of ids."""
     if "action" not in table:
         return None
-    column = table.columns["action"]
-    if "action 2" in table or (isinstance(column, np.ndarray) and column.ndim > 1):
+    if "action 2" in table or _holds_arrays(table, "action"):
         return _vectors(table, "action")
     try:
         numbers = table.numbers("action")
@@ -155,7 +273,11 @@ def _first_equal(vectors: Array) -> Ints:
     return firsts[kinds]
 
 
-def _stand_in(vectors: Array, codes: Ints) -> Coded:
-    """Return a column of numbers in place of vectors, empty where one has a NaN."""
-    absent = np.isnan(vectors.reshape(len(vectors), -1)).any(axis=1)
-    return Coded(np.where(absent, -1, codes).astype(np.int32), np.arange(len(vectors)))
+def _have_gaps(vectors: Array) -> Bools:
+    gaps: Bools = np.isnan(vectors).any(axis=tuple(range(1, vectors.ndim)))
+    return gaps
+
+
+def _stand_in(absent: Bools, codes: Ints) -> Coded:
+    """Return a column of numbers in place of vectors, empty where one is absent."""
+    return Coded(np.where(absent, -1, codes).astype(np.int32), np.arange(len(codes)))

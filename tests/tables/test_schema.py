@@ -113,6 +113,8 @@ def test_an_unseen_level_is_missing():
         ([f"{n / 8}" for n in range(99)], "number"),
         ([f"{n:05}" for n in range(99)], "text"),
         ([None, None], "text"),
+        (["2024-03-31", "2024-03-31T17:05:00+02:00", None] * FEW_ROWS, "date"),
+        (["2024-03-31", "2024-13-45"], "text"),
         ([dt.time(1, 30), None], "duration"),
         ([dt.datetime(2020, 1, 1, tzinfo=dt.UTC), None], "date"),
     ],

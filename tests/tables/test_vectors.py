@@ -60,8 +60,9 @@ def test_a_series_is_ordered_by_its_numbers_and_leaves_other_columns_out(tmp_pat
 
 def test_named_columns():
     frame = steps("sensor {}").assign(note="hello")
+    assert bf.read_trajectories(frame).schema.names[-2:] == ("sensor 11", "note")
     with pytest.raises(ValueError, match="in the column 'note'"):
-        bf.read_trajectories(frame)
+        bf.read_trajectories({"x": SEEN[0], "note": ["hello"] * 4})
     named = {"context": [f"sensor {i}" for i in range(12)]}
     assert_is_the_log(bf.Trajectories.from_frame(frame, columns=named))
     with pytest.raises(ValueError, match="no column 'sensor 12'"):
@@ -132,13 +133,19 @@ def test_one_column_of_fractions_is_a_continuous_action(tmp_path):
     assert_is_the_log(bf.read_trajectories(tmp_path / "log.csv"), FORCES[..., 0])
 
 
-def test_an_empty_cell_is_refused_by_its_line_or_cuts_the_episode(tmp_path):
-    frame = steps().drop(columns="reward")
-    frame.loc[5, "obs_3"] = np.nan
-    frame.to_csv(tmp_path / "log.csv")
-    with pytest.raises(ValueError, match="line 7: the context is missing"):
-        bf.read_trajectories(tmp_path / "log.csv")
-    assert bf.read_trajectories(tmp_path / "log.csv", gaps="split").n_transitions == 7
+def test_a_gap_in_an_array_is_refused_by_its_row_or_cuts_the_episode():
+    seen = SEEN.reshape(12, 12).copy()
+    seen[5, 3] = np.nan
+    data = {"obs": seen, "episode": np.arange(12) // 4}
+    with pytest.raises(ValueError, match="row 5: the context is missing"):
+        bf.read_trajectories(data)
+    assert bf.read_trajectories(data, gaps="split").n_transitions == 7
+
+
+def test_arrays_without_names_are_not_glued_together(tmp_path):
+    np.savez(tmp_path / "log.npz", *SEEN)
+    with pytest.raises(ValueError, match="may be episodes or columns"):
+        bf.read_trajectories(tmp_path / "log.npz")
 
 
 def test_bad_sources_name_their_cause(tmp_path):
