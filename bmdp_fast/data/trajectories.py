@@ -12,7 +12,7 @@ from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.threads import spans
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes, revised
 from bmdp_fast.tables import ids as vocabulary
-from bmdp_fast.tables.schema import Schema, library_of, with_sorted_levels
+from bmdp_fast.tables.schema import Column, Schema, library_of, with_sorted_levels
 from bmdp_fast.tables.sequences import check_flags, count_steps
 from bmdp_fast.tables.vectors import vector_fields
 
@@ -208,8 +208,16 @@ class Trajectories(Frozen):
 
 
 # How the rest of the package builds and reads trajectories. None of this is public.
-def trajectories_from_rows(observations: Array, offsets: Ints, **steps: Any) -> Trajectories:
-    """Check flat arrays and take them over: the caller must not write to them again."""
+def trajectories_from_rows(
+    observations: Array, offsets: Ints, columns: Array | None = None, **steps: Any
+) -> Trajectories:
+    """Check flat arrays and take them over: the caller must not write to them again.
+
+    Where all the observations are finite numbers, their `columns`' names may stand for a schema.
+    """
+    if columns is not None and len(set(columns)) == len(columns):
+        _check_finite("observations", observations, offsets)
+        steps["schema"] = Schema(Column(name, "number", "float64") for name in columns.tolist())
     log = object.__new__(Trajectories)
     log._take_over(observations, offsets, **steps)
     return log

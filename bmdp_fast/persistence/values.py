@@ -38,7 +38,6 @@ from bmdp_fast.persistence.fields import (
 from bmdp_fast.planning.estimates import ValueEstimate
 from bmdp_fast.planning.plans import Plan
 from bmdp_fast.tables.ids import terminal_codes
-from bmdp_fast.tables.schema import Column, Schema
 
 
 def _from_codes(owner: Any, values: dict[str, Any]) -> Any:
@@ -74,14 +73,10 @@ def _build_trajectories(_: Any, values: dict[str, Any]) -> Any:
         raise ValueError("the continuous actions are no floats, or stand beside discrete ones")
     if steps.actions is not None:
         actions = steps.action_ids[steps.actions]
-    schema = values["schema"]
-    if (names := values["_columns"]) is not None and len(set(names)) == len(names):
-        schema = Schema(Column(name, "number", "float64") for name in names.tolist())
     shared = ("rewards", "action_probabilities", "terminated", "episode_ids")
     fields = {name: getattr(steps, name) for name in shared}
-    return trajectories_from_rows(
-        values["observations"], steps.offsets, actions=actions, schema=schema, **fields
-    )
+    fields |= {"columns": values["_columns"], "schema": values["schema"]}
+    return trajectories_from_rows(values["observations"], steps.offsets, actions=actions, **fields)
 
 
 TRAJECTORIES = Record(

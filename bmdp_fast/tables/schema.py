@@ -387,7 +387,7 @@ def _learn(name: str | int, cells: pd.Series) -> Column:
         return Column(name, "date", "datetime64[us, UTC]" if zoned else "datetime64[us]")
     if _are_measurements(name, levels):
         return Column(name, "number", "float64")
-    text_type = str(dtype) if str(dtype) in ("object", "string") else "str"
+    text_type = str(dtype) if content == "string" and str(dtype) in ("object", "string") else "str"
     return Column(name, "text", text_type, tuple(levels))
 
 
