@@ -1,6 +1,6 @@
 """How often each transition occurred: all that the decoder needs to know of a log."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,82 +55,14 @@ class TransitionCounts(Labelled):
         raise TypeError("Build TransitionCounts with one of its from_ methods, or read_counts.")
 
     @classmethod
-    def _from_edges(
-        cls, edges: Edges, starts: Ints, context_ids: Array, action_ids: Array, terminal: Array
-    ) -> Self:
-        self = object.__new__(cls)
-        self._set(**dict(zip(("_indptr", "_targets", "_actions", "_counts"), edges, strict=True)))
-        self._set(
-            starts=starts,
-            context_ids=context_ids,
-            action_ids=action_ids,
-            terminal_contexts=terminal,
-        )
-        return self
-
-    @classmethod
-    def _from_stacked(
-        cls, stacked: Any, starts: Ints, context_ids: Array, action_ids: Array, terminal: Any
-    ) -> Self:
-        """Build from a CSR matrix, which is consumed, whose column is action * n + next context."""
-        stacked.sum_duplicates()
-        stacked.eliminate_zeros()
-        actions, targets = np.divmod(stacked.indices, len(context_ids) or 1)
-        edges = (
-            stacked.indptr.astype(np.int64),
-            targets.astype(np.int32),
-            actions.astype(np.uint16),
-            stacked.data.astype(count_type(stacked.data.max(initial=0))),
-        )
-        codes = vocabulary.terminal_codes(context_ids, terminal)
-        for code in codes:
-            if (targets[edges[0][code] : edges[0][code + 1]] != code).any():
-                raise ValueError(
-                    f"Transitions leave the terminal context {context_ids[code]}. Remove them, or "
-                    "leave that context out of terminal_contexts."
-                )
-        return cls._from_edges(edges, starts, context_ids, action_ids, context_ids[codes])
-
-    @classmethod
-    def _from_codes(
-        cls,
-        *,
-        sources: Ints,
-        actions: Ints,
-        targets: Ints,
-        counts: ArrayLike,
-        context_ids: Array,
-        action_ids: Array,
-        starts: ArrayLike | None = None,
-        terminal_contexts: Any = None,
-    ) -> Self:
-        """Check and sum rows of codes, as `_entries` returns them."""
-        context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
-        action_ids = vocabulary.check_vocabulary("action_ids", action_ids)
-        n_contexts, n_actions = len(context_ids), len(action_ids)
-        check_size(n_contexts, n_actions)
-        tallies = _whole("counts", counts)
-        for name, array in (("actions", actions), ("next_contexts", targets), ("counts", tallies)):
-            check_shape(name, array, (sources.size,), meaning="as long as contexts")
-        check_range("contexts", sources, n_contexts)
-        check_range("actions", actions, n_actions)
-        check_range("next_contexts", targets, n_contexts)
-        firsts = np.zeros(n_contexts, np.int64) if starts is None else _whole("starts", starts)
-        check_shape("starts", firsts, (n_contexts,), meaning="one per context")
-        columns = actions.astype(np.int64) * n_contexts + targets
-        shape = n_contexts, n_actions * n_contexts
-        stacked = sp.csr_array((tallies, (sources, columns)), shape=shape)
-        return cls._from_stacked(stacked, firsts, context_ids, action_ids, terminal_contexts)
-
-    @classmethod
-    def from_episodes(cls, episodes: Episodes, *, n_jobs: int | None = 1) -> Self:
+    def from_episodes(cls, episodes: Episodes, *, n_jobs: int | None = 1) -> "TransitionCounts":
         """Count the transitions of a log, on `n_jobs` threads."""
         if not isinstance(episodes, Episodes):
             raise TypeError(
                 f"episodes must be Episodes, got {type(episodes).__name__}. "
                 "See Episodes.from_arrays and Episodes.from_frame."
             )
-        return cls._from_edges(
+        return counts_from_edges(
             count_edges(episodes, n_jobs),
             np.bincount(episodes.contexts[episodes.offsets[:-1]], minlength=episodes.n_contexts),
             episodes.context_ids,
@@ -147,7 +79,7 @@ class TransitionCounts(Labelled):
         counts: ArrayLike | None = None,
         *,
         terminal_contexts: Any = None,
-    ) -> Self:
+    ) -> "TransitionCounts":
         """Sum transitions given as columns of ids. Each occurred `counts` times, or once."""
         source_ids, sources = vocabulary.encode("contexts", contexts)
         target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
@@ -155,7 +87,7 @@ class TransitionCounts(Labelled):
         action_ids, codes = vocabulary.encode(
             "actions", np.zeros(sources.shape, np.int64) if actions is None else actions
         )
-        return cls._from_codes(
+        return counts_from_codes(
             sources=vocabulary.lookup(context_ids, "contexts", source_ids)[sources],
             actions=codes,
             targets=vocabulary.lookup(context_ids, "next_contexts", target_ids)[targets],
@@ -174,7 +106,7 @@ class TransitionCounts(Labelled):
         context_ids: ArrayLike | None = None,
         action_ids: ArrayLike | None = None,
         terminal_contexts: Any = None,
-    ) -> Self:
+    ) -> "TransitionCounts":
         """Take one square matrix of counts, sparse or dense, or a sequence with one per action.
 
         `context_ids` and `action_ids` must be sorted; they default to ``0, 1, ...``. Frames are
@@ -193,7 +125,7 @@ class TransitionCounts(Labelled):
                     "The matrix holds probabilities, which do not say how much was observed. "
                     "Multiply each row by the number of visits to its context, and round."
                 )
-        return cls._from_codes(
+        return counts_from_codes(
             sources=np.concatenate([part.row for part in parts]),
             actions=np.repeat(np.arange(len(parts)), [part.nnz for part in parts]),
             targets=np.concatenate([part.col for part in parts]),
@@ -212,38 +144,21 @@ class TransitionCounts(Labelled):
     @property
     def matrices(self) -> list[sp.csr_array]:
         """A new CSR matrix for each action: ``matrices[a][x, y]`` counts steps from x to y."""
-        sources, actions, targets, counts = self._entries()
+        sources, actions, targets, counts = entries_of(self)
         n = self.n_contexts
         rows = actions.astype(np.int64) * n + sources
         shape = self.n_actions * n, n
         stacked = sp.csr_array((counts.astype(np.int64), (rows, targets)), shape=shape)
         return [stacked[action * n : (action + 1) * n] for action in range(self.n_actions)]
 
-    def _edges(self) -> Edges:
-        return self._indptr, self._targets, self._actions, self._counts
-
-    def _entries(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """Return the context, action and next context codes and the count of each entry."""
-        sources = np.repeat(np.arange(self.n_contexts, dtype=np.int32), np.diff(self._indptr))
-        return sources, self._actions.astype(np.int32), self._targets, self._counts
-
-    def _stacked(self, context_ids: Array, action_ids: Array) -> tuple[sp.csr_array, Ints]:
-        """Return a matrix for `_from_stacked`, and the starts, in vocabularies that hold ours."""
-        n = len(context_ids)
-        contexts = vocabulary.lookup(context_ids, "context_ids", self.context_ids)
-        actions = vocabulary.lookup(action_ids, "action_ids", self.action_ids).astype(np.int64)
-        sizes, starts = np.zeros(n + 1, np.int64), np.zeros(n, np.int64)
-        sizes[contexts + 1], starts[contexts] = np.diff(self._indptr), self.starts
-        columns = (actions * n)[self._actions] + contexts[self._targets]
-        parts = self._counts.astype(np.int64), columns, np.cumsum(sizes)
-        return sp.csr_array(parts, shape=(n, len(action_ids) * n)), starts
-
-    def split(self, test_size: float = 0.2, *, random_state: Seed = None) -> tuple[Self, Self]:
+    def split(
+        self, test_size: float = 0.2, *, random_state: Seed = None
+    ) -> tuple["TransitionCounts", "TransitionCounts"]:
         """Return training and test counts. Each transition is held out with chance `test_size`."""
         test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(random_state)
         ids = self.context_ids, self.action_ids
-        train, starts = self._stacked(*ids)
+        train, starts = stacked_of(self, *ids)
         test = train.copy()
         test.data, test_starts = (
             rng.binomial(train.data, test_size),
@@ -251,13 +166,13 @@ class TransitionCounts(Labelled):
         )
         train.data -= test.data
         return (
-            self._from_stacked(train, starts - test_starts, *ids, self.terminal_contexts),
-            self._from_stacked(test, test_starts, *ids, self.terminal_contexts),
+            counts_from_stacked(train, starts - test_starts, *ids, self.terminal_contexts),
+            counts_from_stacked(test, test_starts, *ids, self.terminal_contexts),
         )
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each distinct transition: context, action, next_context and count."""
-        sources, actions, targets, counts = self._entries()
+        sources, actions, targets, counts = entries_of(self)
         return pd.DataFrame(
             {
                 "context": self.context_ids[sources],
@@ -267,7 +182,7 @@ class TransitionCounts(Labelled):
             }
         )
 
-    def __add__(self, other: "TransitionCounts") -> Self:
+    def __add__(self, other: "TransitionCounts") -> "TransitionCounts":
         if not isinstance(other, TransitionCounts):
             return NotImplemented
         ids = (
@@ -277,9 +192,9 @@ class TransitionCounts(Labelled):
         check_size(*map(len, ids))
         if self.n_transitions + other.n_transitions >= 2**62:
             raise ValueError("Cannot merge counts whose total reaches 2^62.")
-        (ours, our_starts), (theirs, their_starts) = self._stacked(*ids), other._stacked(*ids)
+        (ours, our_starts), (theirs, their_starts) = stacked_of(self, *ids), stacked_of(other, *ids)
         terminal = [*self.terminal_contexts, *other.terminal_contexts]
-        return self._from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
+        return counts_from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TransitionCounts):
@@ -294,12 +209,99 @@ class TransitionCounts(Labelled):
 
 
 # How the rest of the package builds and reads counts, by code. None of this is public.
-counts_from_codes = TransitionCounts._from_codes
-counts_from_edges = TransitionCounts._from_edges
-counts_from_stacked = TransitionCounts._from_stacked
-edges_of = TransitionCounts._edges
-entries_of = TransitionCounts._entries
-stacked_of = TransitionCounts._stacked
+
+
+def counts_from_edges(
+    edges: Edges, starts: Ints, context_ids: Array, action_ids: Array, terminal: Array
+) -> TransitionCounts:
+    """Take over arrays in the layout of the counting kernels, unchecked."""
+    result = object.__new__(TransitionCounts)
+    result._set(**dict(zip(("_indptr", "_targets", "_actions", "_counts"), edges, strict=True)))
+    result._set(
+        starts=starts,
+        context_ids=context_ids,
+        action_ids=action_ids,
+        terminal_contexts=terminal,
+    )
+    return result
+
+
+def counts_from_stacked(
+    stacked: Any, starts: Ints, context_ids: Array, action_ids: Array, terminal: Any
+) -> TransitionCounts:
+    """Build from a CSR matrix, which is consumed, whose column is action * n + next context."""
+    stacked.sum_duplicates()
+    stacked.eliminate_zeros()
+    actions, targets = np.divmod(stacked.indices, len(context_ids) or 1)
+    edges = (
+        stacked.indptr.astype(np.int64),
+        targets.astype(np.int32),
+        actions.astype(np.uint16),
+        stacked.data.astype(count_type(stacked.data.max(initial=0))),
+    )
+    codes = vocabulary.terminal_codes(context_ids, terminal)
+    for code in codes:
+        if (targets[edges[0][code] : edges[0][code + 1]] != code).any():
+            raise ValueError(
+                f"Transitions leave the terminal context {context_ids[code]}. Remove them, or "
+                "leave that context out of terminal_contexts."
+            )
+    return counts_from_edges(edges, starts, context_ids, action_ids, context_ids[codes])
+
+
+def counts_from_codes(
+    *,
+    sources: Ints,
+    actions: Ints,
+    targets: Ints,
+    counts: ArrayLike,
+    context_ids: Array,
+    action_ids: Array,
+    starts: ArrayLike | None = None,
+    terminal_contexts: Any = None,
+) -> TransitionCounts:
+    """Check and sum rows of codes, as `entries_of` returns them."""
+    context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
+    action_ids = vocabulary.check_vocabulary("action_ids", action_ids)
+    n_contexts, n_actions = len(context_ids), len(action_ids)
+    check_size(n_contexts, n_actions)
+    tallies = _whole("counts", counts)
+    for name, array in (("actions", actions), ("next_contexts", targets), ("counts", tallies)):
+        check_shape(name, array, (sources.size,), meaning="as long as contexts")
+    check_range("contexts", sources, n_contexts)
+    check_range("actions", actions, n_actions)
+    check_range("next_contexts", targets, n_contexts)
+    firsts = np.zeros(n_contexts, np.int64) if starts is None else _whole("starts", starts)
+    check_shape("starts", firsts, (n_contexts,), meaning="one per context")
+    columns = actions.astype(np.int64) * n_contexts + targets
+    shape = n_contexts, n_actions * n_contexts
+    stacked = sp.csr_array((tallies, (sources, columns)), shape=shape)
+    return counts_from_stacked(stacked, firsts, context_ids, action_ids, terminal_contexts)
+
+
+def edges_of(counts: TransitionCounts) -> Edges:
+    """Return the arrays as the kernels take them."""
+    return counts._indptr, counts._targets, counts._actions, counts._counts
+
+
+def entries_of(counts: TransitionCounts) -> tuple[Ints, Ints, Ints, Ints]:
+    """Return the context, action and next context codes and the count of each entry."""
+    sources = np.repeat(np.arange(counts.n_contexts, dtype=np.int32), np.diff(counts._indptr))
+    return sources, counts._actions.astype(np.int32), counts._targets, counts._counts
+
+
+def stacked_of(
+    counts: TransitionCounts, context_ids: Array, action_ids: Array
+) -> tuple[sp.csr_array, Ints]:
+    """Return a matrix for `counts_from_stacked`, and the starts, in larger vocabularies."""
+    n = len(context_ids)
+    contexts = vocabulary.lookup(context_ids, "context_ids", counts.context_ids)
+    actions = vocabulary.lookup(action_ids, "action_ids", counts.action_ids).astype(np.int64)
+    sizes, starts = np.zeros(n + 1, np.int64), np.zeros(n, np.int64)
+    sizes[contexts + 1], starts[contexts] = np.diff(counts._indptr), counts.starts
+    columns = (actions * n)[counts._actions] + contexts[counts._targets]
+    parts = counts._counts.astype(np.int64), columns, np.cumsum(sizes)
+    return sp.csr_array(parts, shape=(n, len(action_ids) * n)), starts
 
 
 def _whole(name: str, values: ArrayLike) -> Ints:

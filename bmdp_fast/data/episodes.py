@@ -1,7 +1,7 @@
 """A log of episodes, held as flat arrays of codes."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -76,69 +76,6 @@ class Episodes(Labelled):
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("Build Episodes with Episodes.from_arrays, from_frame or read_episodes.")
 
-    @classmethod
-    def _from_codes(
-        cls,
-        *,
-        contexts: Ints,
-        offsets: Ints,
-        context_ids: Array,
-        actions: Ints | None = None,
-        action_ids: Array | None = None,
-        rewards: Floats | None = None,
-        action_probabilities: Floats | None = None,
-        terminated: Any = None,
-        terminal_contexts: Any = None,
-        episode_ids: Array | None = None,
-    ) -> Self:
-        """Check flat codes and take them over: the caller must not write to them again."""
-        context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
-        action_ids = vocabulary.check_vocabulary(
-            "action_ids", action_ids, 1 if action_ids is None or actions is None else None
-        )
-        offsets = np.ascontiguousarray(offsets, dtype=np.int64)
-        if offsets.ndim != 1 or not len(offsets) or offsets[0] or offsets[-1] != contexts.size:
-            raise ValueError("offsets must run from 0 to the number of contexts.")
-        if (empty := offsets[1:] <= offsets[:-1]).any():
-            raise ValueError(f"Episode {np.argmax(empty)} has no context. Leave it out.")
-        n_episodes = len(offsets) - 1
-        steps = (contexts.size - n_episodes,)
-        check_range("contexts", contexts, len(context_ids))
-        if actions is not None:
-            check_shape("actions", actions, steps, meaning="one per transition")
-            check_range("actions", actions, len(action_ids))
-            actions = np.ascontiguousarray(actions, dtype=np.int32)
-        if rewards is not None:
-            rewards = check_floats("rewards", rewards, allow_nan=True)
-            check_shape("rewards", rewards, steps, meaning="one per transition")
-        if action_probabilities is not None:
-            action_probabilities = _check_action_probabilities(action_probabilities, steps)
-        contexts = np.ascontiguousarray(contexts, dtype=np.int32).ravel()
-        terminal = vocabulary.terminal_codes(context_ids, terminal_contexts)
-        ended = np.isin(contexts[offsets[1:] - 1], terminal)
-        if terminated is not None:
-            ended |= check_flags(terminated, n_episodes)
-        episode_ids = np.arange(n_episodes) if episode_ids is None else episode_ids
-        check_shape("episode_ids", episode_ids, (n_episodes,), meaning="one per episode")
-        self = object.__new__(cls)
-        self._set(
-            contexts=contexts,
-            offsets=offsets,
-            actions=actions,
-            rewards=rewards,
-            action_probabilities=action_probabilities,
-            terminated=ended,
-            context_ids=context_ids,
-            action_ids=action_ids if len(action_ids) else np.zeros(1, np.int64),
-            terminal_contexts=context_ids[terminal],
-            episode_ids=episode_ids,
-        )
-        self._check_terminals()
-        return self
-
-    def _replace(self, **changes: Any) -> Self:
-        return self._from_codes(**(vars(self) | changes))
-
     def _check_terminals(self) -> None:
         if not len(self.terminal_contexts):
             return
@@ -167,7 +104,7 @@ class Episodes(Labelled):
         terminal_contexts: Any = None,
         terminated: Any = None,
         action_probabilities: Any = None,
-    ) -> Self:
+    ) -> "Episodes":
         """Build episodes from 2-D arrays or lists of ragged sequences, an episode per row.
 
         Parameters
@@ -198,7 +135,7 @@ class Episodes(Labelled):
             terminal_contexts = final_contexts(fields)
         declared = vocabulary.terminal_codes(fields["context_ids"], terminal_contexts)
         added = fields.pop("terminal_contexts", [])
-        return cls._from_codes(
+        return episodes_from_codes(
             **fields, terminal_contexts=[*fields["context_ids"][declared], *added]
         )
 
@@ -259,19 +196,13 @@ class Episodes(Labelled):
             np.delete(self.contexts, self.offsets[:-1]),
         )
 
-    def _endings(self) -> Bools:
-        """Return, for each of `transitions`, whether it ended its episode for good."""
-        flags = np.zeros(self.n_transitions, dtype=bool)
-        flags[(np.cumsum(self.lengths - 1) - 1)[self.terminated & (self.lengths > 1)]] = True
-        return flags
-
-    def with_rewards(self, rewards: ArrayLike) -> Self:
+    def with_rewards(self, rewards: ArrayLike) -> "Episodes":
         """Return these episodes with new rewards, one for each of `transitions`."""
-        return self._replace(rewards=check_floats("rewards", rewards, allow_nan=True).copy())
+        return revised(self, rewards=check_floats("rewards", rewards, allow_nan=True).copy())
 
     def split(
         self, test_size: float = 0.2, *, independent: bool = False, random_state: Seed = None
-    ) -> tuple[Self, Self]:
+    ) -> tuple["Episodes", "Episodes"]:
         """Return training and test episodes, the latter a share of about `test_size`.
 
         The order of the episodes does not matter. Identical ones stay together, which suits copies
@@ -308,10 +239,10 @@ class Episodes(Labelled):
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self) -> Iterator["Episodes"]:
         return (self[episode] for episode in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: Any) -> "Episodes":
         if isinstance(key, int | np.integer | slice):
             chosen = np.atleast_1d(np.array(range(len(self))[key], dtype=np.int64))
         else:
@@ -319,7 +250,8 @@ class Episodes(Labelled):
         starts = self.offsets[chosen]
         lengths = self.offsets[chosen + 1] - starts
         steps = _ranges(starts - chosen, lengths - 1)
-        return self._replace(
+        return revised(
+            self,
             contexts=self.contexts[_ranges(starts, lengths)],
             offsets=np.concatenate([[0], np.cumsum(lengths)]),
             **{name: value[steps] for name in STEPS if (value := getattr(self, name)) is not None},
@@ -327,7 +259,7 @@ class Episodes(Labelled):
             episode_ids=self.episode_ids[chosen],
         )
 
-    def __add__(self, other: "Episodes") -> Self:
+    def __add__(self, other: "Episodes") -> "Episodes":
         if not isinstance(other, Episodes):
             return NotImplemented
         if (self.actions is None) != (other.actions is None):
@@ -346,7 +278,7 @@ class Episodes(Labelled):
             for log, rest in (logs, logs[::-1])
             if len(log.terminal_contexts)
         ]
-        return self._from_codes(
+        return episodes_from_codes(
             contexts=np.concatenate(contexts),
             offsets=np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]),
             context_ids=context_ids,
@@ -372,9 +304,79 @@ class Episodes(Labelled):
 
 
 # How the rest of the package builds and reads episodes, by code. None of this is public.
-episodes_from_codes = Episodes._from_codes
-revised = Episodes._replace
-endings_of = Episodes._endings
+
+
+def episodes_from_codes(
+    *,
+    contexts: Ints,
+    offsets: Ints,
+    context_ids: Array,
+    actions: Ints | None = None,
+    action_ids: Array | None = None,
+    rewards: Floats | None = None,
+    action_probabilities: Floats | None = None,
+    terminated: Any = None,
+    terminal_contexts: Any = None,
+    episode_ids: Array | None = None,
+) -> Episodes:
+    """Check flat codes and take them over: the caller must not write to them again."""
+    context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
+    action_ids = vocabulary.check_vocabulary(
+        "action_ids", action_ids, 1 if action_ids is None or actions is None else None
+    )
+    offsets = np.ascontiguousarray(offsets, dtype=np.int64)
+    if offsets.ndim != 1 or not len(offsets) or offsets[0] or offsets[-1] != contexts.size:
+        raise ValueError("offsets must run from 0 to the number of contexts.")
+    if (empty := offsets[1:] <= offsets[:-1]).any():
+        raise ValueError(f"Episode {np.argmax(empty)} has no context. Leave it out.")
+    n_episodes = len(offsets) - 1
+    steps = (contexts.size - n_episodes,)
+    check_range("contexts", contexts, len(context_ids))
+    if actions is not None:
+        check_shape("actions", actions, steps, meaning="one per transition")
+        check_range("actions", actions, len(action_ids))
+        actions = np.ascontiguousarray(actions, dtype=np.int32)
+    if rewards is not None:
+        rewards = check_floats("rewards", rewards, allow_nan=True)
+        check_shape("rewards", rewards, steps, meaning="one per transition")
+    if action_probabilities is not None:
+        action_probabilities = _check_action_probabilities(action_probabilities, steps)
+    contexts = np.ascontiguousarray(contexts, dtype=np.int32).ravel()
+    terminal = vocabulary.terminal_codes(context_ids, terminal_contexts)
+    ended = np.isin(contexts[offsets[1:] - 1], terminal)
+    if terminated is not None:
+        ended |= check_flags(terminated, n_episodes)
+    episode_ids = np.arange(n_episodes) if episode_ids is None else episode_ids
+    check_shape("episode_ids", episode_ids, (n_episodes,), meaning="one per episode")
+    episodes = object.__new__(Episodes)
+    episodes._set(
+        contexts=contexts,
+        offsets=offsets,
+        actions=actions,
+        rewards=rewards,
+        action_probabilities=action_probabilities,
+        terminated=ended,
+        context_ids=context_ids,
+        action_ids=action_ids if len(action_ids) else np.zeros(1, np.int64),
+        terminal_contexts=context_ids[terminal],
+        episode_ids=episode_ids,
+    )
+    episodes._check_terminals()
+    return episodes
+
+
+def revised(episodes: Episodes, **changes: Any) -> Episodes:
+    """Return a log with some fields replaced, checked as a new one is."""
+    return episodes_from_codes(**(vars(episodes) | changes))
+
+
+def endings_of(episodes: Episodes) -> Bools:
+    """Return, for each of `transitions`, whether it ended its episode for good."""
+    flags = np.zeros(episodes.n_transitions, dtype=bool)
+    flags[(np.cumsum(episodes.lengths - 1) - 1)[episodes.terminated & (episodes.lengths > 1)]] = (
+        True
+    )
+    return flags
 
 
 def episodes_from_table(table: Table, options: ReadOptions) -> Episodes:
