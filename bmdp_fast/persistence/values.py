@@ -6,8 +6,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import check_distributions, check_range, check_shape
-from bmdp_fast.data.counts import TransitionCounts, entries_of
-from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, entries_of
+from bmdp_fast.data.episodes import Episodes, episodes_from_codes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.trajectories import Trajectories, continuous_actions, trajectories_from_rows
 from bmdp_fast.learning.offline.learned import LearnedPolicy
@@ -39,11 +39,6 @@ from bmdp_fast.planning.estimates import ValueEstimate
 from bmdp_fast.planning.plans import Plan
 from bmdp_fast.tables.ids import terminal_codes
 
-
-def _from_codes(owner: Any, values: dict[str, Any]) -> Any:
-    return owner._from_codes(**values)
-
-
 IDS = {"context_ids": Ids("n"), "action_ids": Ids("a"), "terminal_contexts": Ids("terminals")}
 ENTRIES = {
     "sources": codes("entries", "n"),
@@ -63,7 +58,7 @@ EPISODES = Record(
         "action_probabilities": Added(2, Maybe(floats("steps", finite=False))),
         "terminated": Added(2, Numbers(np.bool_, "episodes")),
     },
-    _from_codes,
+    lambda _, values: episodes_from_codes(**values),
 )
 
 
@@ -95,7 +90,7 @@ TRAJECTORIES = Record(
 COUNTS = Record(
     TransitionCounts,
     {**IDS, **ENTRIES, "counts": counts("entries"), "starts": counts("n")},
-    _from_codes,
+    lambda _, values: counts_from_codes(**values),
     lambda value: dict(zip([*ENTRIES, "counts"], entries_of(value), strict=True)),
 )
 

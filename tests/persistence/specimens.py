@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 import bmdp_fast as bf
+from bmdp_fast.data.episodes import revised
 from bmdp_fast.encoding.discretizers import KMeansDiscretizer, QuantileDiscretizer
 from bmdp_fast.persistence import FORMAT
 
@@ -57,7 +58,7 @@ def build():
         pamc.observe(*steps(rng, 50))
     samples = rng.normal(size=(50, 2))
     chances = np.full(log.n_transitions, 0.5)
-    ending = log._replace(terminated=np.arange(120) % 3 == 0, action_probabilities=chances)
+    ending = revised(log, terminated=np.arange(120) % 3 == 0, action_probabilities=chances)
     segments = np.random.default_rng(1).integers((12, 10), size=(2, 300, 3, 2))
     lead = np.subtract(*(np.sin(segments[..., 0]) * np.cos(segments[..., 1])).sum(axis=2))
     preferences = bf.PreferenceCompleter(action_features=np.eye(10)[:, :2], random_state=0)

@@ -13,4 +13,12 @@ from bmdp_fast.integrations.gym.environments import BlockMDPEnv, WithholdRewards
 from bmdp_fast.integrations.gym.online import learn_online
 from bmdp_fast.integrations.gym.wrapper import GateRewards
 
-__all__ = ["BlockMDPEnv", "GateRewards", "WithholdRewards", "collect_episodes", "learn_online"]
+__all__ = [
+    "BlockMDPEnv",
+    "GateRewards",
+    "WithholdRewards",
+    "collect_episodes",
+    "learn_online",
+    "spaces",
+    "wrapper",
+]
