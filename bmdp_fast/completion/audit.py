@@ -21,11 +21,11 @@ from bmdp_fast.completion.solver.factors import RewardModel
 from bmdp_fast.completion.uncertainty.intervals import missing_odds
 from bmdp_fast.tables.ids import encode
 
-ENERGY = 0.9
-LEVELS = (np.arange(15) + 0.5) / 15
-TEST_SHARE = 0.2
-FEWEST_CELLS = 25
-LEAST_EXPLAINED = 0.1
+ENERGY = 0.9  # The paper's share of the spectrum for an effective rank.
+LEVELS = (np.arange(15) + 0.5) / 15  # The middles of the usual 15 bins of calibration.
+TEST_SHARE = 0.2  # Small enough that the audited fit is much like the whole one.
+FEWEST_CELLS = 25  # Five of them are held out.
+LEAST_EXPLAINED = 0.1  # Below this, the error is within 5% of a constant's.
 
 
 class RewardAudit(NamedTuple):

@@ -8,7 +8,7 @@ import pandas as pd
 from bmdp_fast._kernels.types import Floats
 from bmdp_fast._support.arguments import first_offender
 
-FEWEST_TIES = 10
+FEWEST_TIES = 10  # Fewer equal rewards may be an accident of rounding.
 MOST_LEVELS = 21  # Half points from 0 to 10.
 
 

@@ -52,7 +52,7 @@ from bmdp_fast.completion.uncertainty.clicks import (
 from bmdp_fast.completion.uncertainty.gate import GatedRewards
 from bmdp_fast.tables.ids import as_ids, encode, lookup, preview, union
 
-POWERS = (0.0, 0.5, 1.0)
+POWERS = (0.0, 0.5, 1.0)  # No weights, the paper's, and halfway between.
 
 
 class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: ignore[misc]

@@ -16,14 +16,14 @@ from bmdp_fast.completion.solver.fitting import (
     ROUGH_TOL,
     Settings,
     fit_model,
-    folds,
+    held_out_masks,
     likelihood_of,
     reweight,
 )
 from bmdp_fast.completion.uncertainty.intervals import Calibration, with_tilt
 
 SMALL_SHARE = 0.05  # So few more cells are not worth another search for factors.
-FEWEST_TO_CHOOSE = 30
+FEWEST_TO_CHOOSE = 30  # With fewer held-out cells, a standard error of their gains means little.
 EVEN = 0.95  # Weights that keep this share of the sample's worth are too even to be worth a trial.
 
 
@@ -41,7 +41,7 @@ def fit_folds(
     rough = settings._replace(tol=max(settings.tol, ROUGH_TOL / 2))
     return [
         HeldOutFit(held, fit_model(cells.take(~held), rough, rng))
-        for held in folds(len(cells.rows), share, rng)
+        for held in held_out_masks(len(cells.rows), share, rng)
     ]
 
 

@@ -10,7 +10,7 @@ from bmdp_fast._support.arguments import as_array, as_pandas, check_floats
 from bmdp_fast.completion.solver.features import align_features
 from bmdp_fast.tables.ids import encode, lookup, lookup_asked
 
-MAX_PAIRS = 50_000_000
+MAX_PAIRS = 50_000_000  # A frame of so many cells takes about 3 GB.
 MAX_SCALE = 1e140  # Sums of squares of such rewards still fit a float.
 ROLES = ("context", "action")
 

@@ -9,7 +9,7 @@ from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.factors import RewardModel, Side, rate_moments
 from bmdp_fast.completion.uncertainty.clicks import click_rates
 
-CELLS_PER_BLOCK = 250_000
+CELLS_PER_BLOCK = 250_000  # Their scores, 2 MB, stay in the cache.
 
 
 def _table_factors(model: RewardModel) -> tuple[Floats, Floats]:

@@ -4,7 +4,6 @@
 - `operators` multiplies by a low-rank plus a sparse matrix, and has cheap, unchecked iterations.
 - `multigrid` solves the linear system of a Markov chain, however slowly the chain mixes.
 - `nearest` finds the nearest centre to each point.
-- `conjugate` takes a few steps of conjugate gradients.
 """
 
-__all__ = ["conjugate", "multigrid", "nearest", "operators", "svd"]
+__all__ = ["multigrid", "nearest", "operators", "svd"]

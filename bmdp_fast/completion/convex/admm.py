@@ -22,10 +22,18 @@ from bmdp_fast.linalg.operators import LowRankPlusSparse, krylov_norm, subspace_
 from bmdp_fast.linalg.svd import truncated_svd
 
 SPARSE_THRESHOLD = 1.345  # In noise deviations: 95% efficient when the noise is Gaussian.
-MAD_TO_DEVIATION = 1.4826
-SPARE_DIRECTIONS = 5
-GAP_EVERY = 5
-FAINT_NOISE = 1e-2
+MAD_TO_DEVIATION = 1.4826  # The deviation of Gaussian noise, over its median size.
+SPARE_DIRECTIONS = 5  # Tracked beyond the rank, so that a value that passes the threshold is seen.
+NORM_STEPS = 15  # Of the Krylov iteration that estimates a spectral norm.
+GAP_EVERY = 5  # Iterations. The gap costs about as much as one of them.
+# Exact pursuit's step grows by these shares an iteration. Any faster, and it freezes short of the
+# optimum: missing cells must first be filled in, and a high rank must be sorted out.
+FULL_PACE = 0.65
+PACE_PER_FILL = 0.15
+LEAST_PACE = 0.02  # At which the step still grows by 1e17 within the default `max_iter`.
+RANK_BRAKE = 8.0  # A rank of an eighth of the shorter side halves the pace.
+BALANCING_ITERATIONS = 200  # ADMM is sure to converge only once its step stays fixed.
+NOISE_FALL = 0.98  # Ignoring smaller falls lets the programme stand still, so that its gap closes.
 LEAST_NOISE = 1e-4  # Relative to the values. The noisy programme is slow to solve below this.
 
 
@@ -112,8 +120,8 @@ class Iterate:
         rank = int((shrunk > 0).sum())
         self.spectrum = shrunk[:rank]
         self.left, self.right = left[:, :rank] * self.spectrum, right[:, :rank]
-        full = rank == len(values)
-        self.basis = self._resized(right, 2 * rank if full else rank + rank // 8 + SPARE_DIRECTIONS)
+        full = rank == len(values)  # Then the true rank may be far higher.
+        self.basis = self._resized(right, 2 * rank if full else rank + SPARE_DIRECTIONS)
         if self.tick is not None:
             self.tick(1)
         return progress
@@ -148,30 +156,30 @@ class Outcome(NamedTuple):
 def pursue(state: Iterate, tol: float, max_iter: int, *, give_up: bool) -> Outcome | None:
     """Minimise ``||L||_* + c * sum(w |S|)`` subject to L + S = Y on the observed cells.
 
-    With `give_up`, return None once neither term is simple, which means that Y is noisy.
+    With `give_up`, return None once the two terms have more parameters than there are cells,
+    which means that Y is noisy.
     """
     data = state.observed
     bound = 1 / (np.sqrt(data.fill * max(data.shape)) * data.weights.mean())
     # Huge outliers must not loosen the tolerance on everything else.
     size = min(float(data.values @ data.values), len(data.values) * (10 * data.typical) ** 2)
-    step = 1.25 / krylov_norm(data.matrix(data.values), state.rng, 3)
+    step = 1 / krylov_norm(data.matrix(data.values), state.rng, 3)  # A rough start is enough.
     if len(state.spectrum):
         step = max(step, 1 / state.spectrum.min())
+    pace = FULL_PACE if data.fill == 1 else max(PACE_PER_FILL * data.fill, LEAST_PACE)
     n_iter, converged = 0, False
     while n_iter < max_iter and not converged:
         n_iter += 1
-        # A step that grows too fast freezes the iteration short of the optimum. It must wait for
-        # missing cells to be filled in, and for a high rank to be sorted out.
-        pace = 0.65 if data.fill == 1 else max(0.15 * data.fill, 0.02)
-        growth = 1 + pace / (1 + 8 * len(state.spectrum) / min(data.shape))
+        growth = 1 + pace / (1 + RANK_BRAKE * len(state.spectrum) / min(data.shape))
         state.fitted()
         violation, clipped = state.advance(step, step * growth, 1.0, bound, 0.0)
         step *= growth
         freedom = len(state.spectrum) * (sum(data.shape) - len(state.spectrum))
-        if give_up and min(freedom + clipped, 2.5 * freedom) > len(data.values):
+        if give_up and freedom + clipped > len(data.values):
             return None
+        # While the threshold 1 / step is high, L + S may fit Y with the missing cells unfilled.
         converged = violation <= tol**2 * size and 1 / step <= np.sqrt(tol * size)
-    norm = krylov_norm(data.matrix(state.dual), state.rng, 12)
+    norm = krylov_norm(data.matrix(state.dual), state.rng, NORM_STEPS)
     return Outcome(1.0, bound, state.gap(1.0, bound, 0.0, norm), n_iter, bool(converged))
 
 
@@ -182,21 +190,19 @@ def denoise(
     tol: float,
     max_iter: int,
     *,
-    give_up: bool = False,
     earlier_noise: float = 0.0,
-) -> Outcome | None:
+) -> Outcome:
     """Solve the noisy programme. A penalty left out follows the noise in the residuals.
 
-    With `give_up`, return None once that noise is so small that there may be none.
+    `earlier_noise` is that of the solution that `state` starts from, if it has any.
     """
     data = state.observed
     automatic = low_rank_penalty is None or sparse_penalty is None
     noise_norm = 0.0
     if low_rank_penalty is None:
         signs = state.rng.choice([-1.0, 1.0], len(data.values))
-        noise_norm = krylov_norm(data.matrix(data.weights * signs), state.rng, 15)
-    large = float(np.quantile(np.abs(data.values[data.thinned]), 0.9))
-    noise = MAD_TO_DEVIATION * max(data.typical, large)
+        noise_norm = krylov_norm(data.matrix(data.weights * signs), state.rng, NORM_STEPS)
+    noise = np.inf
     density = step = data.fill * float(data.weights.mean())
     warm = len(state.spectrum) > 0
     for n_iter in range(1, max_iter + 1):
@@ -204,22 +210,16 @@ def denoise(
         if automatic:
             residuals = data.values[data.thinned] - fitted[data.thinned]
             found = MAD_TO_DEVIATION * np.median(np.abs(residuals))
-            if not warm or n_iter > 1:
-                found = max(found, 0.7 * noise)
-            elif found < 1.5 * earlier_noise:  # Residuals include shrinkage, so they overstate it.
-                found = min(found, earlier_noise)
-            if give_up and found < FAINT_NOISE * data.typical:
-                return None
+            if n_iter == 1:  # Residuals include shrinkage, so they overstate a known noise.
+                found = min(found, earlier_noise or np.inf)
             found = max(found, LEAST_NOISE * data.typical)
-            # Ignoring small falls lets the programme stand still, so that its gap can close.
-            if found < 0.98 * noise:
+            if found < NOISE_FALL * noise:
                 noise, settled = float(found), False
         shrinkage = low_rank_penalty or noise * noise_norm
         bound = sparse_penalty or SPARSE_THRESHOLD * noise
-        if len(state.spectrum) and n_iter <= 200:  # A step that ends up fixed must converge.
-            typical_value = np.sqrt((state.spectrum**3).sum() / state.spectrum.sum())
-            balanced = np.sqrt(density * shrinkage / typical_value)
-            step = float(balanced if warm and n_iter == 1 else np.sqrt(step * balanced))
+        if len(state.spectrum) and n_iter <= BALANCING_ITERATIONS:
+            # The geometric mean of the curvatures of the loss and of the nuclear norm.
+            step = float(np.sqrt(density * shrinkage / state.spectrum.max()))
         if warm and n_iter == 1:
             state.dual[:] = data.weights * np.clip(data.values - fitted, -bound, bound)
         state.advance(step, step, shrinkage, bound, 1.0)

@@ -153,29 +153,20 @@ def robust_pca(
         start.sparse_penalty / scale / SPARSE_THRESHOLD if start and start.noisy else 0.0
     )
 
-    # Each attempt but the last may give up, on finding that the other programme suits better.
-    attempts = _attempts(data, noise, plain=weights is None and not any(penalties))
+    exact, noisy = _programmes(data, noise, plain=weights is None and not any(penalties))
     with single_threaded(), progress_bar(progress, "Robust PCA", unit="iteration") as tick:
-        for position, noisy in enumerate(attempts, 1):
-            state, give_up = Iterate(data, left / scale, right, tick), position < len(attempts)
-            if largest == 0:
-                state.left, state.right = left[:, :0], right[:, :0]
-                outcome: Outcome | None = Outcome(shrinkage or 0.0, bound or 0.0, 0.0, 0, True)
-            elif noisy:
-                outcome = denoise(
-                    state,
-                    shrinkage,
-                    bound,
-                    tol,
-                    max_iter,
-                    give_up=give_up,
-                    earlier_noise=earlier_noise,
-                )
-            else:
-                outcome = pursue(state, tol, max_iter, give_up=give_up)
-            if outcome is not None:
-                break
-        assert outcome is not None
+        state, outcome = Iterate(data, left / scale, right, tick), None
+        if largest == 0:
+            state.left, state.right = left[:, :0], right[:, :0]
+            outcome = Outcome(shrinkage or 0.0, bound or 0.0, 0.0, 0, True)
+            noisy = not exact
+        elif exact:
+            # Exact pursuit goes first, since it soon shows whether the data have noise.
+            outcome = pursue(state, tol, max_iter, give_up=noisy)
+            noisy = outcome is None
+        if outcome is None:
+            state = Iterate(data, left / scale, right, tick)
+            outcome = denoise(state, shrinkage, bound, tol, max_iter, earlier_noise=earlier_noise)
         sparse = _sparse_term(state, outcome.sparse_penalty, noisy, scale, sp.issparse(values))
     if not outcome.converged:
         warn_not_converged(
@@ -209,15 +200,12 @@ def _warn_of_unseen(data: Observed) -> None:
             )
 
 
-def _attempts(data: Observed, noise: bool | str, *, plain: bool) -> tuple[bool, ...]:
-    """Return the programmes to try in turn, True for the noisy one."""
+def _programmes(data: Observed, noise: bool | str, *, plain: bool) -> tuple[bool, bool]:
+    """Return whether exact pursuit may run, and whether the noisy programme may."""
     if noise != "auto" or not plain:
-        return (bool(noise),)
-    if min(data.shape) < FEWEST_FOR_NOISE or (
-        data.values[0] == data.values[-1] and not np.ptp(data.values)
-    ):
-        return (False,)
-    return (False, True) if data.fill == 1 else (True, False, True)
+        return not noise, bool(noise)
+    constant = data.values[0] == data.values[-1] and not np.ptp(data.values)
+    return True, min(data.shape) >= FEWEST_FOR_NOISE and not constant
 
 
 def _sparse_term(state: Iterate, bound: float, noisy: bool, scale: float, as_sparse: bool) -> Any:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 from scipy.optimize import minimize_scalar
+from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit
 
 from bmdp_fast._kernels.types import Floats, Ints
@@ -27,16 +28,17 @@ from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.factors import RewardModel
 from bmdp_fast.completion.solver.fitting import (
     CAREFUL_TOL,
+    HELD_OUT_SHARE,
     Settings,
     blank_model,
-    folds,
     grow,
+    held_out_masks,
     reweight,
 )
 from bmdp_fast.completion.solver.likelihoods import Logistic, Sweep
-from bmdp_fast.linalg.conjugate import rough_solve
 
 OVERSHOOT = 1.3  # 2 would be exact for unrelated cells, and 1 is the plain split.
+# The next turn moves the targets anyway, so each solve is short and rough.
 MAX_SOLVE_STEPS = 20
 SOLVE_TOL = 0.2
 LONGEST_PULL = 5.0  # In logits. An upset has almost no curvature, and would pull a lone cell far.
@@ -44,11 +46,11 @@ FIRST_LEAD_VARIANCE = (
     10.0  # The search starts where the cells' own terms add at most this to a lead.
 )
 RUNG = 3.0  # The ratio between the variances tried.
-RUNGS_DOWN = 5
+RUNGS_DOWN = 5  # By then the cells' own terms add nothing to a lead.
 RUNGS_UP = 2  # Beyond that, hardly any comparison is an upset, and the scale means nothing.
 LEAST_GAIN = 1.0  # In nats, over all the held-out comparisons.
-LOG_CONFIDENCE_SPREAD = 0.5
-STEPS_PER_BLOCK = 50_000
+LOG_CONFIDENCE_SPREAD = 0.5  # A prior that keeps the confidence near one on few comparisons.
+STEPS_PER_BLOCK = 50_000  # Each takes a covariance matrix of memory.
 
 
 def flattening(variances: Floats) -> Floats:
@@ -116,10 +118,14 @@ class Comparisons(Logistic):
         gaps = self.transposed @ (self.pair_weights * self.slopes) - pulls
         gaps -= self.precisions * (self.rewards - solved)
 
-        def multiply(move: Floats) -> Floats:
-            return self.transposed @ (curvatures * (self.design @ move)) + self.precisions * move
+        scales = self.precisions**-0.5  # They bring the diagonal near one.
 
-        moves = rough_solve(multiply, gaps, 1 / self.precisions, SOLVE_TOL, MAX_SOLVE_STEPS)
+        def multiply(scaled: Floats) -> Floats:
+            leads = self.design @ (scales * scaled)
+            return scales * (self.transposed @ (curvatures * leads)) + scaled
+
+        system = LinearOperator((len(gaps), len(gaps)), multiply, dtype=np.float64)
+        moves = scales * cg(system, scales * gaps, rtol=SOLVE_TOL, maxiter=MAX_SOLVE_STEPS)[0]
         distance = np.sqrt(np.average((flat * (self.design @ moves)) ** 2, weights=own))
         self.rewards += (moves / max(distance / self.reach, 1)).clip(-self.reach, self.reach)
         self.targets = solved + pulls / self.precisions + OVERSHOOT * (self.rewards - solved)
@@ -226,7 +232,10 @@ def fit_comparisons(
     ties = () if weights is None else (weights,)
     order = np.lexsort((*ties, preferred, design @ rng.random(design.shape[1])))
     design, preferred = design[order], preferred[order]
-    seed, splits = int(rng.integers(2**63)), list(folds(len(preferred), 0.25, rng))
+    seed, splits = (
+        int(rng.integers(2**63)),
+        list(held_out_masks(len(preferred), HELD_OUT_SHARE, rng)),
+    )
     rough = settings._replace(tol=max(settings.tol, CAREFUL_TOL))
 
     def judge(misfit: float) -> tuple[float, float]:

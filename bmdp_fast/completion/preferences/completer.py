@@ -31,8 +31,8 @@ from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.fitting import Settings, check_rank, with_designs
 from bmdp_fast.tables.ids import as_ids
 
-CLIP = 0.1
-CANDIDATES = 20_000
+CLIP = 0.1  # As in `RewardCompleter`: no pair weighs more than ten typical ones.
+CANDIDATES = 20_000  # Pairs. The best of so many is near the best of all.
 
 
 class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]

@@ -18,13 +18,14 @@ from bmdp_fast._support.arguments import (
 )
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded
+from bmdp_fast.data.splitting import folds
 
 if TYPE_CHECKING:
     from bmdp_fast.models.block_mdp import BlockMDP
 
 
-MAX_TABLE = 200_000_000
-FOLDS = 5
+MAX_TABLE = 200_000_000  # Shares, which take 1.6 GB.
+FOLDS = 5  # Each estimate then has four fifths of the visits, and so is much like the final one.
 
 
 def _visits(
@@ -178,9 +179,9 @@ def _held_out_mix(
     if len(rows) < FOLDS:
         raise ValueError(f"mix='auto' needs at least {FOLDS} visits to hold out, got {len(rows)}.")
     # Sorting first makes the folds the same for any order of the visits.
-    order, parts = rng.permutation(np.lexsort((columns, rows))), []
-    for fold in range(FOLDS):
-        held, kept = order[fold::FOLDS], np.delete(order, np.s_[fold::FOLDS])
+    order, parts = np.lexsort((columns, rows)), []
+    for fold in folds(len(order), 1 / FOLDS, rng):
+        held, kept = order[fold], order[~fold]
         tables = both(rows[kept], columns[kept])
         parts.append([table[rows[held], columns[held]] for table in tables])
     shares = np.concatenate(parts, axis=1)

@@ -28,10 +28,12 @@ from bmdp_fast.completion.solver.factors import RewardModel, Side, huber_shares
 from bmdp_fast.completion.solver.features import FeatureRegression, FixedTerm
 from bmdp_fast.completion.solver.likelihoods import Likelihood, Sweep
 
-LEAST_SIGNAL = 0.01
-EDGE = 0.1
-CELLS_PER_CHUNK = 40_000
-MAX_CHUNKS = 16
+LEAST_SIGNAL = 0.01  # A factor whose estimates explain less of its prior variance is all prior.
+EDGE = (
+    0.1  # Shrinkage leaves a factor that is just detectable with about this share of its squares.
+)
+CELLS_PER_CHUNK = 40_000  # With fewer, handing a chunk to a thread costs more than it saves.
+MAX_CHUNKS = 16  # Each has its own copy of the columns' sums.
 
 
 class Prior(NamedTuple):

@@ -18,14 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
+from scipy.sparse.linalg import LinearOperator, cg
 
 from bmdp_fast._kernels.admm import cell_products
 from bmdp_fast._kernels.als import cell_sums
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas, check_floats
-from bmdp_fast.linalg.conjugate import rough_solve
 from bmdp_fast.tables.ids import encode, is_text, lookup, preview
 
+# The next sweep changes the residuals anyway, so each solve for W is short and rough.
 STEPS_PER_SWEEP = 5
 SOLVE_TOL = 0.05
 MOST_TERMS = 200  # Per column. The fit's time and memory grow with them.
@@ -148,12 +149,18 @@ class FeatureRegression:
         ridge = self.penalties[self.blocks]
         information = self._gather(self.squared, precisions)
 
-        def multiply(core: Floats) -> Floats:
-            return self._gather(self.designs, precisions * self._evaluate(core)) + ridge * core
+        self.variances = self.active / (information + ridge)
+        scales = np.sqrt(self.variances)  # They make the diagonal one, and hold inactive entries.
+
+        def multiply(scaled: Floats) -> Floats:
+            core = scales * scaled.reshape(scales.shape)
+            image = self._gather(self.designs, precisions * self._evaluate(core)) + ridge * core
+            return (scales * image).ravel()
 
         slope = self._gather(self.designs, precisions * residuals) - ridge * self.coefficients
-        self.variances = self.active / (information + ridge)
-        move = rough_solve(multiply, slope, self.variances, SOLVE_TOL, STEPS_PER_SWEEP)
+        system = LinearOperator((scales.size, scales.size), multiply, dtype=np.float64)
+        solved, _ = cg(system, (scales * slope).ravel(), rtol=SOLVE_TOL, maxiter=STEPS_PER_SWEEP)
+        move = scales * solved.reshape(scales.shape)
         change = self._evaluate(move)
         share = min(1.0, 2 * reach / max(float(np.abs(change).max()), 1e-300))
         self.coefficients += share * move

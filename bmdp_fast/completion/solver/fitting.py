@@ -1,6 +1,8 @@
 """Fitting a reward model: offsets and features first, then factors for as long as they help."""
 
+import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +16,15 @@ from bmdp_fast.completion.solver.factors import RewardModel, Side
 from bmdp_fast.completion.solver.features import make_design
 from bmdp_fast.completion.solver.likelihoods import Bernoulli, Gaussian, Likelihood
 from bmdp_fast.completion.solver.outliers import patterned_extremes
+from bmdp_fast.data.splitting import folds
 from bmdp_fast.linalg.operators import subspace_step
 from bmdp_fast.linalg.svd import truncated_svd
 
-MAX_AUTOMATIC_RANK = 50
-FIRST_WIDTH = 6
+MAX_AUTOMATIC_RANK = 50  # A sweep's time and a model's memory grow with the rank squared.
+FIRST_WIDTH = 6  # Factors tried first. With the offset they fit in the kernels' eight lanes.
 SPARE_FACTORS = 2  # At exactly the true rank, ALS can stick under biased sampling.
-ROUGH_TOL = 0.05
-FIRST_LOGIT_VARIANCE = 0.1
+ROUGH_TOL = 0.05  # Enough to show whether new factors live.
+FIRST_LOGIT_VARIANCE = 0.1  # Narrow, so that few clicks start near one rate for all.
 # With so few cells, factors are weak and fits are cheap. So new factors come a few at a time,
 # from an exact SVD, and are tried at length instead of being screened by their spectrum.
 FEW_CELLS = 20_000
@@ -29,12 +32,13 @@ CAREFUL_WIDTH = 3
 CAREFUL_TOL = 0.015
 HEAVY_TAILS = 6.0  # A kurtosis. A payout passes it below a chance of one in eight.
 FLOORS = (1.5, 0.9, 0.0)
-ENOUGH_HELD_OUT = 10_000
-MOST_HELD_OUT = 200_000
-MAX_FOLDS = 5
+HELD_OUT_SHARE = 0.25  # Four folds then test every cell, each on a fit much like the whole one.
+ENOUGH_HELD_OUT = 10_000  # They fix a coverage to within about half a per cent.
+MOST_HELD_OUT = 200_000  # More would only take data from the fit, and memory.
+MAX_FOLDS = 5  # Each fold costs a fit.
 NEGLIGIBLE = 1e-9  # For rewards of scale one.
-OVERSAMPLING = 2
-NOISE_MARGIN = 1.03
+OVERSAMPLING = 2  # Spare vectors speed up the subspace iteration for the last wanted one.
+NOISE_MARGIN = 1.03  # The top singular value of noise varies by a few per cent between draws.
 
 
 class Settings(NamedTuple):
@@ -288,16 +292,11 @@ def fit_unweighted(
     return fit_model(cells, settings, rng, start), settings
 
 
-def folds(size: int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
-    """Yield disjoint sets of cells to hold out: one if it is large, more if they are small."""
-    count = min(max(round(share * size), 1), size - 1, MOST_HELD_OUT)
-    if count:
-        n_folds = min(int(1 / share + 1e-9), MAX_FOLDS, -(-ENOUGH_HELD_OUT // count))
-        chosen = rng.choice(size, min(n_folds * count, size), replace=False)
-        for start in range(0, len(chosen), count):
-            held = np.zeros(size, dtype=bool)
-            held[chosen[start : start + count]] = True
-            yield held
+def held_out_masks(size: int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
+    """Return disjoint sets of cells to hold out: one if it is large, more if they are small."""
+    share = min(share, MOST_HELD_OUT / size)
+    n_folds = min(MAX_FOLDS, math.ceil(ENOUGH_HELD_OUT / (share * size)))
+    return islice(folds(size, share, rng), n_folds)
 
 
 def choose_noise_floor(cells: Cells, settings: Settings, rng: np.random.Generator) -> float:
@@ -313,7 +312,7 @@ def choose_noise_floor(cells: Cells, settings: Settings, rng: np.random.Generato
     if np.mean(squares**2) <= HEAVY_TAILS * squares.mean() ** 2:
         return 0.0
     losses, rough = np.zeros(len(FLOORS)), settings._replace(tol=max(settings.tol, ROUGH_TOL / 2))
-    for held in folds(len(squares), 0.25, rng):
+    for held in held_out_masks(len(squares), 0.25, rng):
         train, test = cells.take(~held), cells.take(held)
         for at, floor in enumerate(FLOORS):
             model = fit_model(train, rough._replace(noise_floor=floor), rng)

@@ -8,8 +8,8 @@ from bmdp_fast.completion.solver.cells import Cells, cell_keys
 from bmdp_fast.completion.solver.factors import RewardModel, Side
 from bmdp_fast.completion.solver.likelihoods import Bernoulli, Gaussian
 
-MAX_SWEEPS = 50
-TOL = 1e-3
+MAX_SWEEPS = 50  # A row alone takes one solve; the rest renew the Huber weights or the targets.
+TOL = 1e-3  # Of the noise. Rows are cheap, so it is tighter than a fit's.
 
 
 def merge_cells(old: Cells, new: Cells) -> tuple[Cells, Ints]:

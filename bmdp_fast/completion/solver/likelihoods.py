@@ -18,7 +18,7 @@ from bmdp_fast.completion.solver.factors import HUBER, RewardModel, count_precis
 
 CAPPED_VARIANCE = 0.9205  # E[min(z^2, HUBER^2)] for a standard normal z.
 LEAST_NOISE = 1e-8  # A variance, for rewards of scale one. It keeps the solves well conditioned.
-LEAST_MISFIT = 0.002
+LEAST_MISFIT = 0.002  # Of the noise. A share of zero could never grow again.
 USUAL_MISFIT = 0.2  # With no evidence, the variance of a cell's own logit.
 MOST_MISFIT = 25.0  # By then a cell is left to its own clicks.
 

@@ -14,7 +14,7 @@ from bmdp_fast.completion.uncertainty.gate import CLEAR_GAIN, MIXTURE_SAMPLE, Ga
 
 LIKELIHOODS = ("auto", "gaussian", "bernoulli")
 FEWEST_CELLS = 20  # In fewer, two values other than 0 and 1 may be an accident.
-FEWEST_REPEATS = 5
+FEWEST_REPEATS = 5  # Of each value, all agreeing, before the table counts as fixed.
 
 
 def check_clicks(rewards: Floats, levels: tuple[float, float] = (0.0, 1.0)) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from bmdp_fast.completion.solver.factors import RewardModel
 
 METHODS = ("weighted", "split", "gaussian")
 LARGE = 0.8  # The quantile from which an error counts as large.
-FEWEST_TO_TILT = 100
+FEWEST_TO_TILT = 100  # Held-out cells, of which twenty have large errors.
 
 
 class Calibration(NamedTuple):
