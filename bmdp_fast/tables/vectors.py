@@ -209,7 +209,7 @@ def _blank(observations: Floats, n: int, gaps: str) -> Bools:
     Empty cells are missing values. A next observation with nothing else marks the end of an
     episode, unless the row after it shows that all the features were missing.
     """
-    blank: Bools = np.isnan(observations).all(axis=1)
+    blank = np.asarray(np.isnan(observations).all(axis=1))
     if gaps != "split":
         if len(blank) > n:
             blank[n:-1] &= ~blank[1:n]
@@ -274,8 +274,7 @@ def _first_equal(vectors: Array) -> Ints:
 
 
 def _have_gaps(vectors: Array) -> Bools:
-    gaps: Bools = np.isnan(vectors).any(axis=tuple(range(1, vectors.ndim)))
-    return gaps
+    return np.asarray(np.isnan(vectors).any(axis=tuple(range(1, vectors.ndim))))
 
 
 def _stand_in(absent: Bools, codes: Ints) -> Coded:
