@@ -6,12 +6,13 @@
 - `labelled` is the base of every value that has context and action ids.
 - `steps` lays a log out as a row per transition.
 - `alignment` translates the codes of one value into those of another, by id.
-- `splitting` holds data out.
+- `splitting` holds data out, and `copies` tells copied episodes from those that really recur.
 - `trimming` has the decoding paper's rule for leaving out the busiest contexts.
 """
 
 __all__ = [
     "alignment",
+    "copies",
     "counts",
     "edges",
     "episodes",
