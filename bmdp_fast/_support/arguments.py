@@ -108,7 +108,8 @@ def check_floats(name: str, values: ArrayLike, *, allow_nan: bool = False) -> Fl
     bad = np.isinf(array) if allow_nan else ~np.isfinite(array)
     if bad.any():
         wanted = "finite or NaN" if allow_nan else "finite"
-        mend = " Leave out the masked entries." if np.ma.is_masked(values) and not allow_nan else ""
+        gaps = "masked entries" if np.ma.is_masked(values) else "NaN entries"
+        mend = f" Leave out the {gaps}." if np.isnan(array[bad]).any() else ""
         raise ValueError(f"{name} must be {wanted}, but {first_offender(name, array, bad)}.{mend}")
     return array
 

@@ -115,6 +115,8 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         observations confirm is a real spike, and `predict` includes it; the others are left out.
     table_ : CompletedTable
         The fitted model and the observed cells, indexed by code.
+    n_features_in_ : int
+        Always 2: a context and an action.
     n_iter_ : int
     converged_ : bool
 
@@ -423,8 +425,9 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
     def to_frame(self, X: Any = None, *, coverage: float = 0.9) -> pd.DataFrame:
         """Return a row for each cell in `X`, or in the whole table of up to 50 million cells.
 
-        The columns are context, action, reward, the interval's low and high if there are
-        intervals, and the count and the mean (observed) of the cell's own rewards.
+        The columns are context, action, reward, the interval's low and high if there are intervals,
+        and the count and the mean (observed) of the cell's own rewards. `coverage` is as in
+        `predict_interval`.
         """
         check_is_fitted(self)
         contexts, actions = (

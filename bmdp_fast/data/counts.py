@@ -80,7 +80,10 @@ class TransitionCounts(Labelled):
         *,
         terminal_contexts: Any = None,
     ) -> "TransitionCounts":
-        """Sum transitions given as columns of ids. Each occurred `counts` times, or once."""
+        """Sum transitions given as columns of ids. Each occurred `counts` times, or once.
+
+        `terminal_contexts` has the ids that end an episode.
+        """
         source_ids, sources = vocabulary.encode("contexts", contexts)
         target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
         context_ids = vocabulary.union("context", source_ids, target_ids)
@@ -110,7 +113,8 @@ class TransitionCounts(Labelled):
         """Take one square matrix of counts, sparse or dense, or a sequence with one per action.
 
         `context_ids` and `action_ids` must be sorted; they default to ``0, 1, ...``. Frames are
-        aligned by their labels, and a dict of matrices has the actions as its keys.
+        aligned by their labels, and a dict of matrices has the actions as its keys. `starts` counts
+        the episodes that begin in each context, and `terminal_contexts` has the ids that end one.
         """
         matrices, context_ids, action_ids = by_labels(matrices, context_ids, action_ids)
         single = sp.issparse(matrices) or (len(matrices) and np.ndim(matrices[0]) == 1)
@@ -154,7 +158,10 @@ class TransitionCounts(Labelled):
     def split(
         self, test_size: float = 0.2, *, random_state: Seed = None
     ) -> tuple["TransitionCounts", "TransitionCounts"]:
-        """Return training and test counts. Each transition is held out with chance `test_size`."""
+        """Return training and test counts. Each transition is held out with chance `test_size`.
+
+        `random_state` seeds the draw.
+        """
         test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(random_state)
         ids = self.context_ids, self.action_ids

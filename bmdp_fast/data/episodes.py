@@ -207,6 +207,7 @@ class Episodes(Labelled):
 
         The order of the episodes does not matter. Identical ones stay together, which suits copies
         of one record. If they may repeat by chance, as short ones do, pass ``independent=True``.
+        `random_state` seeds the draw.
         """
         test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(random_state)

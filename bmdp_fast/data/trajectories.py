@@ -158,6 +158,8 @@ class Trajectories(Frozen):
     ) -> "Trajectories":
         """Build trajectories from a table or a D4RL-style dict, as `read_trajectories` does.
 
+        See there for `columns`, `gaps` and `terminated`.
+
         Examples
         --------
         >>> steps = {"observations": np.eye(4), "actions": [0, 1, 0, 1], "terminals": [0, 1, 0, 1]}

@@ -405,8 +405,9 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     def check(self, X: Any = None, *, test_size: float = 0.2) -> ModelCheck:
         """Say how well a block model suits the data, for about the cost of a fit.
 
-        A decoder with as many states is fitted afresh on part of `X` and scored on the rest.
-        `X` defaults to `counts_`; pass the episodes themselves to hold out whole episodes.
+        A decoder with as many states is fitted afresh on part of `X` and scored on the rest. `X`
+        defaults to `counts_`; pass the episodes themselves to hold out whole episodes. `test_size`
+        is the share that is held out.
         """
         self._check_fitted()
         check_parameters(self)

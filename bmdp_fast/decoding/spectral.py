@@ -82,6 +82,7 @@ def embed(
 
     That matrix is n x 2nA. Above 2^21 cells its factors, U Sigma and V Sigma of each action, are
     returned instead. Their n x 2AS rows have the same Euclidean distances, but other l1 ones.
+    `svd_solver`, `random_state` and `n_jobs` are as in `LatentStateDecoder`.
 
     Examples
     --------
@@ -159,7 +160,7 @@ def reassign(
 
     The default is the paper's floor(log nA) rounds. Each row of p is smoothed by one imaginary
     transition, since a zero count would forbid a state for good. A context in no transition gets
-    -1, and terminal contexts get states of their own.
+    -1, and terminal contexts get states of their own. `n_jobs` is the number of threads.
 
     Examples
     --------

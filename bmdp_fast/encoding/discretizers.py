@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.cluster import KMeans
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_array, check_is_fitted
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_array, check_floats, check_integer
@@ -47,20 +48,31 @@ def _table(samples: ArrayLike, width: int | None = None) -> Floats:
     if width not in (None, table.shape[1]):
         raise ValueError(
             f"samples must have {width} numbers each, as in fit; got shape {array.shape}. "
-            "Put a single sample in a list."
+            "Reshape your data to a row per sample, with a single sample in a list."
         )
     return table
+
+
+def _validated(samples: Any) -> Array:
+    """Refuse what scikit-learn's transformers do, in their words. It is too slow for each step."""
+    array = samples if sp.issparse(samples) else as_array(samples)
+    return check_array(array, ensure_2d=False, allow_nd=True, ensure_all_finite=False)
 
 
 class _Discretizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """What scikit-learn asks of a transformer, from the codes that a call gives."""
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = []  # Codes are integers.
+        return tags
+
     def transform(self, samples: ArrayLike) -> Ints:
         """Return the code of each sample, as a table with one column."""
-        return self(samples)[:, None]
+        return self(_validated(samples))[:, None]
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
-        """Name the one column that `transform` returns."""
+        """Name the one column that `transform` returns, whatever the `input_features` are."""
         check_is_fitted(self)
         return np.array(["code"], dtype=object)
 
@@ -76,6 +88,8 @@ class KMeansDiscretizer(_Discretizer):
     Attributes
     ----------
     centers_ : ndarray, shape (n_codes, n_dimensions)
+    mean_, scale_ : ndarray, shape (n_dimensions,)
+        What each dimension is standardised by.
     n_codes_ : int
         `n_bins`, or the number of distinct samples if that is less.
 
@@ -93,8 +107,9 @@ class KMeansDiscretizer(_Discretizer):
 
     def fit(self, samples: ArrayLike, y: None = None) -> Self:
         """Find the centres of a batch of samples."""
-        table = _table(samples)
-        size = min(check_integer("n_bins", self.n_bins), len(np.unique(table, axis=0)))
+        distinct, counts = np.unique(_table(_validated(samples)), axis=0, return_counts=True)
+        table = np.repeat(distinct, counts, axis=0)  # Sorted, so that their order has no effect.
+        size = min(check_integer("n_bins", self.n_bins), len(distinct))
         deviations = table.std(axis=0)
         self.mean_, self.scale_ = table.mean(axis=0), np.where(deviations > 0, deviations, 1)
         with single_threaded():
@@ -141,7 +156,8 @@ class QuantileDiscretizer(_Discretizer):
 
     def fit(self, samples: ArrayLike, y: None = None) -> Self:
         """Find the quantiles of a batch of samples."""
-        table, n_bins = _table(samples), check_integer("n_bins", self.n_bins, at_least=2)
+        table = _table(_validated(samples))
+        n_bins = check_integer("n_bins", self.n_bins, at_least=2)
         edges = np.full((table.shape[1], n_bins - 1), np.inf)
         # KBinsDiscretizer finds the same edges, but on tied values it merges bins and warns.
         levels = np.linspace(0, 1, n_bins + 1)[1:-1]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -175,6 +176,11 @@ class TemporalEncoder(
         self.n_codes_ = len(self.centers_)
         return self
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
     @property
     def n_features_in_(self) -> int:
         """The numbers in one observation."""
@@ -196,6 +202,7 @@ class TemporalEncoder(
     @single_threaded()
     def encode(self, log: Trajectories) -> Episodes:
         """Return a log with the code of each observation, and of each continuous action."""
+        check_is_fitted(self)
         if not isinstance(log, Trajectories):
             raise TypeError(f"log must be Trajectories, got {type(log).__name__}.")
         codes, changes = self(log), {}
@@ -242,7 +249,9 @@ class TemporalEncoder(
 @single_threaded()
 def fit_quietly(encoder: TemporalEncoder, log: Trajectories) -> TemporalEncoder:
     """Fit with no warning, where finding nothing is expected. A filter would not be thread-safe."""
-    return encoder._fit(log)
+    # A copy is fitted, so that an error or Ctrl-C cannot leave parts of two fits together.
+    vars(encoder).update(vars(copy(encoder)._fit(log)))
+    return encoder
 
 
 def describe_encoder(encoder: TemporalEncoder) -> str:

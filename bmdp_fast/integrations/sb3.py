@@ -43,6 +43,8 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
 
     Parameters
     ----------
+    buffer_size, observation_space, action_space, args, kwargs
+        As in ``ReplayBuffer``. The agent passes them.
     pamc : PAMC
     context_encoder, action_encoder : callable, optional
         From a batch of observations, or of actions, to codes. They see what the environment does:

@@ -58,8 +58,10 @@ class BlockMDP(Labelled):
     context_ids, action_ids : sorted arrays of ids, optional
         They default to ``0, 1, ...``.
 
-    All of these are kept as read-only attributes. Distributions that sum to within 1e-4 of one are
-    renormalised, and others are refused.
+    Notes
+    -----
+    The parameters are kept as read-only attributes. Distributions that sum to within 1e-4 of one
+    are renormalised, and others are refused.
 
     Examples
     --------

@@ -18,6 +18,7 @@ def symmetric_mdp(
 
     It has two states. Action 0 keeps the state with odds `eta` to one, action 1 swaps it with the
     same odds, and action 2 tosses a coin, so nothing can be learned once the actions are pooled.
+    `random_state` deals the `n_contexts` contexts to the states.
 
     Examples
     --------

@@ -110,7 +110,10 @@ class SmoothedMDP(Labelled):
         return self._distributions(rows)
 
     def predict(self, contexts: ArrayLike, actions: ArrayLike | None = None) -> Array:
-        """Return the id of the likeliest next context, for each context id and action id."""
+        """Return the id of the likeliest next context, for each context id and action id.
+
+        `contexts` and `actions` are as in `predict_proba`.
+        """
         rows, inverse = np.unique(self._rows(contexts, actions), return_inverse=True)
         best = np.empty(len(rows), np.int64)
         for start, stop in spans(len(rows), BATCH // self.n_contexts + 1):

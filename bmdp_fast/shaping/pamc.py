@@ -285,6 +285,7 @@ class PAMC:
         """Return the named tuple (rewards, std, abstained), each with an entry per step.
 
         `std` is the posterior deviation of the cell's mean, and is infinite before the first refit.
+        The steps, with any `next_observations`, are given as in `observe`.
         """
         steps, shape = self._learner.steps(contexts, actions, next_observations)
         gated = self._learner.answer(steps, self).gated
@@ -293,7 +294,10 @@ class PAMC:
     def predict(
         self, contexts: ArrayLike, actions: ArrayLike, *, next_observations: ArrayLike | None = None
     ) -> Floats:
-        """Return the gated estimates: always finite, and with no bonus."""
+        """Return the gated estimates: always finite, and with no bonus.
+
+        The steps, with any `next_observations`, are given as in `observe`.
+        """
         return self.predict_gated(contexts, actions, next_observations=next_observations).rewards
 
     def predict_interval(
@@ -307,6 +311,7 @@ class PAMC:
         """Return (low, high) along a last axis, for one reward of a step like the recent ones.
 
         They are calibrated on the last 1,000 revealed rewards, and infinite while those are few.
+        `coverage` is the share that they should hold, and `next_observations` is as in `observe`.
         """
         quantile = self._score_quantile(check_number("coverage", coverage, 0, 1, ends="()"))
         steps, shape = self._learner.steps(contexts, actions, next_observations)
@@ -325,7 +330,8 @@ class PAMC:
         """Return the gated estimates, plus the exploration bonus where the gate abstains.
 
         The steps' own `revealed` rewards, where they are not NaN, take the estimates' place. Pass
-        them on features, since a regression smooths a rare reward away.
+        them on features, since a regression smooths a rare reward away. `next_observations` is as
+        in `observe`.
         """
         steps, shape = self._learner.steps(contexts, actions, next_observations)
         (rewards, std, where), _, counts = self._learner.answer(steps, self)

@@ -128,7 +128,8 @@ def model_rate(
     """Return the model's rate I(Phi), as Theorem 1 defines it.
 
     It is ``-n / (T H)`` times the logarithm of `error_lower_bound`, and tends to the least I(x) as
-    the number of episodes T grows. It is infinite if `regularity` is.
+    the number of episodes T grows. It is infinite if `regularity` is. `policy` and `episode_length`
+    are as in `rate_function`.
 
     Examples
     --------
@@ -149,7 +150,8 @@ def error_lower_bound(
     """Return Theorem 1's lower bound on the share of contexts that a decoder mislabels.
 
     It is the mean of ``exp(-I(x) T H / n) / (2 eta S)``. The theorem is asymptotic, so this is no
-    guarantee at finite n, and real errors are usually far larger: see `expected_error`.
+    guarantee at finite n, and real errors are usually far larger: see `expected_error`. `policy`
+    and `episode_length` are as in `rate_function`.
 
     Examples
     --------

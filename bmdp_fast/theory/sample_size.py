@@ -64,7 +64,8 @@ def episodes_needed(
 ) -> int:
     """Return the fewest episodes whose `expected_error` is at most `error`.
 
-    Raises ValueError if no log can be decoded so well.
+    Raises ValueError if no log can be decoded so well. `policy` and `episode_length` are as in
+    `expected_error`.
 
     Examples
     --------

@@ -177,7 +177,10 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         return self._utilities.rewards(*codes)
 
     def predict_interval(self, X: Any, *, coverage: float = 0.9) -> Floats:
-        """Return rows of (low, high): posterior intervals for the rewards, on `predict`'s level."""
+        """Return rows of (low, high): posterior intervals for the rewards, on `predict`'s level.
+
+        Each holds its reward with the probability `coverage`.
+        """
         codes = self._codes(*split_pairs(X))
         quantile = ndtri((1 + check_number("coverage", coverage, 0, 1, ends="()")) / 2)
         widths = quantile * np.sqrt(self._utilities.variances(*codes))
@@ -232,7 +235,8 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     def to_table(self, contexts: Any = None, actions: Any = None) -> pd.DataFrame:
         """Return the rewards as `plan` takes them: a row per context and a column per action.
 
-        Pass a model's ``context_ids`` and ``action_ids`` if some were in no comparison.
+        Pass a model's ``context_ids`` and ``action_ids``, as `contexts` and `actions`, if some were
+        in no comparison.
         """
         check_is_fitted(self)
         contexts = self.contexts_ if contexts is None else as_ids("contexts", contexts).ravel()
@@ -245,6 +249,7 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         """Return a row for each cell in `X`, or in the whole table of up to 50 million cells.
 
         The columns are context, action, reward, low, high, and the count of the cell's steps.
+        `coverage` is as in `predict_interval`.
         """
         check_is_fitted(self)
         ids = all_pairs(self.contexts_, self.actions_) if X is None else split_pairs(X)

@@ -142,7 +142,7 @@ def mixed_shares(
     """Return `mix` times `cloned_shares` plus ``1 - mix`` times `count_shares`.
 
     With ``mix="auto"`` the weight is the one under which held-out visits are likeliest, in five
-    folds that `random_state` draws.
+    folds that `random_state` draws. `smoothing` and the other arguments go to those two functions.
 
     Examples
     --------
