@@ -39,9 +39,9 @@ __all__ = ["TrimmingWarning", "embed", "estimate_model", "k_medians", "reassign"
 # Tolerances of the SVD. Most of a tight one's time goes to vectors in the noise, while those
 # that stand well out of it converge far beyond the loose one.
 TIGHT, LOOSE = 1e-4, 2e-2
-MAX_TIGHT_CONTEXTS = 2**15
+MAX_TIGHT_CONTEXTS = 2**15  # With more, the SVD takes most of the fit.
 MAX_FULL_CELLS = 2**21  # Of the n x 2nA matrix; above this its factors stand in for it.
-MAX_FACTOR_CELLS = 2**31
+MAX_FACTOR_CELLS = 2**31  # The factors then take 8 GB.
 
 
 def check_size(n_contexts: int, n_actions: int, n_states: int) -> None:
@@ -120,7 +120,9 @@ def k_medians(
 ) -> Ints:
     """Cluster the l1-normalised rows, each weighted by its norm (lines 8 and 9, equation 61).
 
-    The best of up to `n_init` runs is kept. Rows of zeros get state 0, as in the paper.
+    Each run starts with three times as many centres, and drops the least useful, so that no two
+    states are left to share one. The best of up to `n_init` runs is kept. Rows of zeros get state
+    0, as in the paper.
 
     Examples
     --------
@@ -145,6 +147,7 @@ def k_medians(
             as_generator(random_state),
             manhattan=True,
             n_init=check_integer("n_init", n_init),
+            n_spare=2 * n_states,
         )
     return labels
 

@@ -133,3 +133,11 @@ def test_too_large_an_embedding_is_refused_before_it_takes_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_k_medians_leaves_no_two_clusters_with_one_centre(seed):
+    rng, truth = np.random.default_rng(seed), np.arange(1200) % 12
+    rows = rng.dirichlet(np.ones(40), 12)[truth] + 0.02 * rng.standard_normal((1200, 40))
+    labels = bf.spectral.k_medians(rows, 12, n_init=1, random_state=seed)
+    assert bf.misclassification_rate(truth, labels) < 0.01
