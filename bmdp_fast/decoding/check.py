@@ -24,8 +24,8 @@ from bmdp_fast.models.smoothed_mdp import held_out_scores
 MAX_SPECTRUM_TRANSITIONS = 2_000_000  # Larger logs are thinned to this for the singular values.
 MAX_SCORED = 50_000  # Held-out transitions; they tell models apart to a few thousandths of a nat.
 MAX_TUNED = 5_000  # Distinct transitions that tune the tables, which have only a few weights.
-MAX_SINGULAR_VALUES = 40
-TYPICAL = 6
+MAX_SINGULAR_VALUES = 40  # More cannot be told apart in the picture.
+TYPICAL = 6  # Contexts that are listed for each state, which fill a line.
 
 
 @dataclass(frozen=True, eq=False)

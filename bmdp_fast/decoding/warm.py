@@ -20,7 +20,7 @@ from bmdp_fast.decoding.graphs.solution import IMPOSSIBLE
 from bmdp_fast.decoding.matching import overlaps
 from bmdp_fast.tables.ids import lookup, preview
 
-SPREAD_ROUNDS = 3
+SPREAD_ROUNDS = 3  # Labels reach so many steps from those given, and the climb does the rest.
 
 
 def given_states(graph: Contexts, init: Any) -> Ints:

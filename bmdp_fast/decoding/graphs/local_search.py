@@ -18,7 +18,7 @@ from bmdp_fast.decoding.graphs.solution import Solution
 
 Advance = Callable[[int], object]  # Is told of every sweep, for a progress bar.
 
-MAX_SWEEPS = 100
+MAX_SWEEPS = 100  # A guard: every sweep but the last must gain `SETTLED`. Reaching it warns.
 SETTLED = 1e-3  # A climb ends when a sweep adds less than this share of the likelihood.
 ROUGH = 1e-2  # The same for labels that are about to be merged.
 MIN_ROUGH_SWEEPS = 4  # A true division that grows out of a random one gains little at first.

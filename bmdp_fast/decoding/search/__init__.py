@@ -6,4 +6,4 @@ a local search, and `hierarchy` merges the states that are most alike. `uncertai
 the other solutions that were met say about the chosen one.
 """
 
-__all__ = ["clustering", "hierarchy", "loop", "uncertainty"]
+__all__ = ["clustering", "hierarchy", "loop", "starts", "uncertainty"]

@@ -6,20 +6,28 @@ number of states asked for, or else where the evidence peaks. That cures the usu
 in which one true state is split while two others share a label.
 
 Labels are improved by climbing the likelihood. Where that leaves many of them uncertain, or finds
-nothing, it is fitting noise, and belief propagation takes over. That, and the spectral start, need
-all the transitions in one place, so a graph in shards, like one past the memory limit, starts
-from annealed labels instead.
+nothing, it is fitting noise, and belief propagation takes over.
+
+Fresh starts come in this order, and each finds what the others miss:
+
+- Random labels with states to spare are enough for most logs, and cost least.
+- The spectral start finds many states on scant data, where climbing from random labels fails.
+- While labels are uncertain, the probe and guesses at p take turns. The probe finds a division in
+  two that only some mix of the actions shows, and the guesses find a few faint states.
+- Those need all the transitions in one place. In shards, and past the memory limit, annealing takes
+  their place: from a guess at p for many states, and from power iteration for two.
 
 Budgets are counted in edges and states, never in seconds, so one seed gives one result.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast._kernels.vectors import padded
+from bmdp_fast._kernels.vectors import WIDTH, padded
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs.local_search import MAX_SWEEPS, Advance, silent
 from bmdp_fast.decoding.graphs.sharded import AnyGraph
@@ -28,23 +36,24 @@ from bmdp_fast.decoding.search import propagation, starts
 from bmdp_fast.decoding.search.hierarchy import agglomerate, evidence_path
 from bmdp_fast.decoding.search.uncertainty import Candidates
 
-MIN_EVIDENCE = 1.0  # Nats above one state that count as structure.
-MIN_GAIN = 5e-3  # A round must add this share of the evidence to count as progress.
+MIN_EVIDENCE = 1.0  # Nats above one state that count as structure. Pure noise stays below zero.
+# A round must add this share of the evidence to count as progress, since on a large log two runs
+# that find the same states still differ by many nats.
+MIN_GAIN = 5e-3
 TELLING = 0.95  # With less of the final evidence, a proposal was too rough to show the peak.
 LOW_ERROR = 0.015  # Below this `edge_error`, belief propagation would change next to nothing.
-LOW_ERROR_IF_SMALL = 0.0015  # It still learns the states' shares, which climbing ignores.
 HIGH_ERROR = 0.05  # Above it, climbing fits noise, so proposals are propagated too.
-# Weak structure shows only with about the right number of states, so starts try these in turn.
-GUESSED_STATES = 8, 8, 2, 4, 8, 3
-LEAN_STATES = 2, 16, 4, 8
-# A proposal doubles the states, but adds at most so many or a quarter, whichever is more.
+FIRST_STATES = WIDTH  # Where nothing is known yet. A sweep costs no more for these than for two.
+GUESSED_STATES = 4, 8, 3  # A guess at p takes hold only with about the right number of states.
+# A proposal doubles the states, but adds at most so many or a quarter, whichever is more. A sweep's
+# cost grows with the states if it climbs, and with their square if it propagates.
 SPARE_CLIMBED, SPARE_PROPAGATED = 64, 4
-PROBED_STATES = 3  # The probe finds divisions in two, which is a good start for up to so many.
 ROUGH_CLIMB, ROUGH_PROPAGATION = 12, 50  # Sweeps of a proposal, which need only show what to merge.
-# Rounds in a row that may fail, on a large log and on a small one, where they are cheap.
+# Rounds in a row that may fail, on a large log and on a small one, where they are cheap. Faint
+# structure needs five, for the two opening starts, the probe and two guesses.
 CLIMBING_PATIENCE, PROPAGATING_PATIENCE = (1, 12), (5, 10)
+PATIENT_WORK = 4e6  # Edges times states that failed rounds may take: some hundredths of a second.
 CONFIRMATION = 3  # Failed rounds that one counts for if it finds the best solution again.
-PATIENT_WORK = 4e6  # Edges times states that failed rounds may take, between those limits.
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Search:
     Attributes
     ----------
     one_state : the solution that every other must beat.
+    best : the best solution so far.
     candidates : what has been tried.
     at_peak : whether the last proposal, with states to spare, had most evidence at its final size.
     """
@@ -75,6 +85,11 @@ class Search:
         self.graph, self.least, self.most, self.budget, self.rng = graph, least, most, budget, rng
         self.one_state = one_state(graph, budget.n_threads)
         self.candidates, self.at_peak = Candidates(self.one_state), False
+        self.best = self.one_state
+        self._opening = [self._from_random, self._from_spectrum]
+        guesses = [(self._from_guess, n_states) for n_states in GUESSED_STATES]
+        self._faint = itertools.cycle([(self._from_probe, 2), *guesses])
+        self._lean = itertools.cycle([self._annealed_guess, self._annealed_vectors])
 
     def structured(self, found: Solution) -> bool:
         """Tell whether a solution beats one state."""
@@ -82,12 +97,12 @@ class Search:
 
     def run(self) -> Solution:
         """Return the best solution found."""
-        best, failures, n_fresh = self.one_state, 0, 0
+        best, failures, splitting = self.one_state, 0, False
         while self.most > self.one_state.size and failures < self._patience(best):
-            if self.structured(best) and failures % 2 == 0:
-                proposal = self._split(best)
-            else:
-                proposal, n_fresh = self._fresh(best, n_fresh), n_fresh + 1
+            self.best = best
+            # A split that failed is not tried again before a fresh start has had its turn.
+            splitting = self.structured(best) and not (splitting and failures)
+            proposal = self._split(best) if splitting else self._fresh(best)
             found = self.merged(proposal, self.least)
             before, best = best, max(best, found, key=self._merit)
             if not self.structured(best):
@@ -103,10 +118,8 @@ class Search:
             failures += CONFIRMATION if confirmed else 1
             if gain > margin or best.size > before.size:
                 failures = 0
-        small = self._work(best) * best.size < PATIENT_WORK
         if self.structured(best) and not best.propagated:
-            refined = self._refined(best, LOW_ERROR_IF_SMALL if small else LOW_ERROR)
-            best = max(best, refined, key=self._merit)
+            best = max(best, self._refined(best), key=self._merit)
         return best
 
     def _enough(self, found: Solution) -> bool:
@@ -192,48 +205,64 @@ class Search:
             return self._propagate(labels, size, max_sweeps=ROUGH_PROPAGATION)
         return self._climb(labels, size, rough=True)
 
-    def _fresh(self, best: Solution, turn: int) -> Solution:
-        """Propose a new start: random, then spectral, then whichever suits the data."""
-        graph, rng, first, size = self.graph, self.rng, self.graph.first, self.most
-        if self.least < size and self.structured(best):
-            size = min(best.size + 1 + turn % 2, size)
-        elif self.least < size:
-            size = min(first + GUESSED_STATES[turn % len(GUESSED_STATES)], size)
-        limit, whole = self.budget.memory_limit, graph.in_memory
-        if turn == 1 and whole and starts.joint_memory(self.graph.whole(), size - first) <= limit:
-            labels = starts.joint_start(
-                self.graph.whole(), size - first, self.budget.svd_solver, rng
-            )
-            found = self._climb(labels, size)
-            if self.structured(found) or not self._can_propagate(size):
-                return found
-            return self._propagate(labels, size)
-        if turn and self.uncertain(best) and not self._can_propagate(size):
-            return self._lean(turn)
-        if turn == 0 or not (self.uncertain(best) and self._can_propagate(size)):
-            size = self._widened(size, SPARE_CLIMBED)
-            return self._climb(starts.at_random(graph, size, rng), size, rough=True)
-        if size - first <= PROBED_STATES and turn % 2 == 0:
-            labels = starts.probed(self.graph.whole(), size, self._patience(best), rng)
-            return self._propagate(labels, size)
-        guess = starts.random_flows(graph, size, rng)
-        return self._propagate(starts.at_random(graph, size, rng), size, guess)
+    def _fresh(self, best: Solution) -> Solution:
+        """Propose the next start that suits the data, and owes nothing to the best solution."""
+        if self._opening:
+            return self._opening.pop(0)(self._size(best, FIRST_STATES))
+        if not self.uncertain(best):
+            return self._from_random(self._size(best, FIRST_STATES))
+        start, n_states = next(self._faint)
+        if self._can_propagate(size := self._size(best, n_states)):
+            return start(size)
+        if self.least == self.most:
+            return next(self._lean)(self._widened(self.most, SPARE_PROPAGATED))
+        return next(self._lean)(max(size, min(self.graph.first + FIRST_STATES, self.most)))
 
-    def _lean(self, turn: int) -> Solution:
-        """Propose annealed labels, from a guess at p or from power iteration in turn."""
-        graph, rng, size = self.graph, self.rng, self._widened(self.most, SPARE_PROPAGATED)
-        if self.least < self.most:
-            size = min(graph.first + LEAN_STATES[turn % len(LEAN_STATES)], size)
-        budget = rng, self.budget.n_threads, self.budget.advance
-        if turn % 2:
-            labels, flows = (
-                starts.at_random(graph, size, rng),
-                starts.random_flows(graph, size, rng),
-            )
-        else:
-            labels = starts.by_power_iteration(graph, size, *budget)
-            flows = graph.flows(labels, size, self.budget.n_threads)
-        return self._climb(starts.annealed(graph, labels, flows, *budget), size, rough=True)
+    def _size(self, best: Solution, guess: int) -> int:
+        """Return the size for a start: one more than the best has, or `guess` states if none."""
+        size = best.size + 1 if self.structured(best) else self.graph.first + guess
+        return min(max(size, self.least), self.most)
+
+    def _from_random(self, size: int) -> Solution:
+        size = self._widened(size, SPARE_CLIMBED)
+        return self._climb(starts.at_random(self.graph, size, self.rng), size, rough=True)
+
+    def _from_spectrum(self, size: int) -> Solution:
+        graph, budget, n_states = self.graph, self.budget, size - self.graph.first
+        if (
+            not graph.in_memory
+            or starts.joint_memory(graph.whole(), n_states) > budget.memory_limit
+        ):
+            return self._fresh(self.best)
+        labels = starts.joint_start(graph.whole(), n_states, budget.svd_solver, self.rng)
+        found = self._climb(labels, size)
+        if self.structured(found) or not self._can_propagate(size):
+            return found
+        return self._propagate(labels, size)
+
+    def _from_probe(self, size: int) -> Solution:
+        labels = starts.probed(self.graph.whole(), size, self._patience(self.best), self.rng)
+        return self._propagate(labels, size)
+
+    def _from_guess(self, size: int) -> Solution:
+        guess = starts.random_flows(self.graph, size, self.rng)
+        return self._propagate(starts.at_random(self.graph, size, self.rng), size, guess)
+
+    def _annealed_guess(self, size: int) -> Solution:
+        labels = starts.at_random(self.graph, size, self.rng)
+        return self._annealed(labels, starts.random_flows(self.graph, size, self.rng))
+
+    def _annealed_vectors(self, size: int) -> Solution:
+        graph, n_jobs = self.graph, self.budget.n_threads
+        labels = starts.by_power_iteration(graph, size, self.rng, n_jobs, self.budget.advance)
+        return self._annealed(labels, graph.flows(labels, size, n_jobs))
+
+    def _annealed(self, labels: Ints, flows: Floats) -> Solution:
+        budget = self.budget
+        labels = starts.annealed(
+            self.graph, labels, flows, self.rng, budget.n_threads, budget.advance
+        )
+        return self._climb(labels, flows.shape[1], rough=True)
 
     def _widened(self, size: int, spare: int) -> int:
         n_states = size - self.graph.first
@@ -263,8 +292,8 @@ class Search:
         graph, limit = self.graph, self.budget.memory_limit
         return graph.in_memory and propagation.memory_needed(graph.whole(), size) <= limit
 
-    def _refined(self, found: Solution, tolerated: float = LOW_ERROR) -> Solution:
-        if found.error > tolerated and self._can_propagate(found.size):
+    def _refined(self, found: Solution) -> Solution:
+        if found.error > LOW_ERROR and self._can_propagate(found.size):
             return self._propagate(found.labels, found.size)
         return found
 

@@ -22,7 +22,7 @@ from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.graphs.local_search import SETTLED, Advance, silent
 from bmdp_fast.decoding.graphs.solution import Solution, edge_error, fit_prior
 
-MAX_SWEEPS = 300
+MAX_SWEEPS = 300  # A guard against beliefs that neither settle nor stall. Reaching it warns.
 TOLERANCE = 5e-4  # Mean change of a belief in one sweep.
 WINDOW = 10  # Sweeps over which the evidence must rise.
 CREEP = 0.01  # Nats per parameter that it gains in a window just by fitting noise.

@@ -1,4 +1,9 @@
-"""Labels, and guesses at p, for the search to start from."""
+"""Labels, and guesses at p, for the search to start from.
+
+From random labels, climbing fits noise before faint structure can grow. The spectral start and the
+probe avoid that, but need all the transitions in one place and several times their memory. Power
+iteration and annealing need only a few numbers per context, and read a shard at a time.
+"""
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,7 +22,12 @@ from bmdp_fast.decoding.search.clustering import cluster
 from bmdp_fast.decoding.search.propagation import later_ends
 from bmdp_fast.linalg.svd import truncated_svd
 
-PROBE_SWEEPS = 25
+PROBE_SWEEPS = 25  # A division that grows by a tenth in each has then risen tenfold.
+PRODUCTS = 30  # Of power iteration. A vector a tenth above the noise then leads it 17 times over.
+# Each sweep of annealing raises the likelihood to one of these powers. At 1 faint structure barely
+# grows, and from about 1.7 the labels freeze on noise.
+POWERS = np.linspace(1.15, 1.45, 40).tolist()
+LEVELS = 20  # Of a vector's entries per standard deviation, when they are rounded to bytes.
 
 
 def at_random(graph: Contexts, size: int, rng: np.random.Generator) -> Ints:
@@ -142,13 +152,6 @@ def joint_start(graph: Graph, n_states: int, solver: str, rng: np.random.Generat
     points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
     weights = graph.visits[graph.free].astype(np.float64)
     return graph.labels(cluster(points, weights, n_states, rng, manhattan=False, n_init=2))
-
-
-PRODUCTS = 30
-# Each sweep of annealing raises the likelihood to one of these powers. At 1 faint structure barely
-# grows, and from about 1.7 the labels freeze on noise.
-POWERS = np.linspace(1.15, 1.45, 40).tolist()
-LEVELS = 20  # Of a vector's entries per standard deviation, when they are rounded to bytes.
 
 
 def by_power_iteration(
