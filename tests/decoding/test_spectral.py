@@ -51,11 +51,11 @@ def test_k_medians_ignores_scale_and_puts_zero_rows_first():
 
 
 def test_more_runs_of_k_medians_find_better_clusters():
-    truth = np.arange(120) % 6
-    rows = np.eye(6)[truth] + 0.3 * np.random.default_rng(0).random((120, 6))
+    truth = np.arange(120) % 12
+    rows = np.eye(12)[truth] + 0.8 * np.random.default_rng(0).random((120, 12))
     mean = [
         np.mean(
-            [error(truth, spectral.k_medians(rows, 6, n_init=n, random_state=s)) for s in range(8)]
+            [error(truth, spectral.k_medians(rows, 12, n_init=n, random_state=s)) for s in range(8)]
         )
         for n in (1, 10)
     ]

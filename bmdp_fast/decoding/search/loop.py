@@ -294,7 +294,10 @@ class Search:
 
     def _refined(self, found: Solution) -> Solution:
         if found.error > LOW_ERROR and self._can_propagate(found.size):
-            return self._propagate(found.labels, found.size)
+            refined = self._propagate(found.labels, found.size)
+            # Beliefs that never settle can lose structure that the hard labels have proved.
+            if self.structured(refined) or not self.structured(found):
+                return refined
         return found
 
     def _climb(self, labels: Ints, size: int, *, rough: bool = False) -> Solution:
