@@ -23,6 +23,7 @@ from bmdp_fast._support.threads import count_threads, single_threaded
 from bmdp_fast.completion.bounds import check_bounds, reward_bounds
 from bmdp_fast.completion.holdout import fit_folds, fit_whole, judge_folds
 from bmdp_fast.completion.pairs import (
+    ROLES,
     all_pairs,
     check_rewards,
     encode_side,
@@ -89,8 +90,8 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         The share of cells held out, in separate fits, to calibrate intervals. 0 skips them. The
         point estimate always uses all the data.
     context_features, action_features : array or DataFrame, optional
-        A frame indexed by id, or an array whose row i belongs to id i. A frame may have
-        columns of text. An id that has features needs no reward.
+        A frame with the ids in a column or in its index, or an array whose row i belongs to id i.
+        A frame may have text, dates and missing values. An id that has features needs no reward.
     tol : float
         Stop when a sweep moves the fit by this share of the noise.
     max_iter : int
@@ -204,8 +205,12 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         contexts, actions = split_pairs(X)
         rewards = check_rewards(y, len(contexts))
         bounds = check_bounds(self.bounds, rewards)
-        context_ids, rows, phi = encode_side("context", contexts, self.context_features)
-        action_ids, columns, psi = encode_side("action", actions, self.action_features)
+        names = pair_names(X)
+        context_name, action_name = ROLES if names is None else names
+        context_ids, rows, phi = encode_side(
+            "context", contexts, self.context_features, context_name
+        )
+        action_ids, columns, psi = encode_side("action", actions, self.action_features, action_name)
         given = logged_chances(rows, columns, propensity, action_probability)
         settings = self._settings(len(context_ids), len(action_ids), rewards)
         rng = as_generator(self.random_state)
@@ -254,7 +259,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             bounds=reward_bounds(rewards, single_rewards) if bounds is None else bounds,
             selection=selection,
             calibration=calibration if share else None,
-            names=pair_names(X),
+            names=names,
         )
         describe(self)
         return self

@@ -7,7 +7,7 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_array, as_pandas, check_floats
-from bmdp_fast.completion.solver.features import align_features
+from bmdp_fast.regression.side_features import align_features
 from bmdp_fast.tables.ids import encode, lookup, lookup_asked
 
 MAX_PAIRS = 50_000_000  # A frame of so many cells takes about 3 GB.
@@ -86,12 +86,17 @@ def check_rewards(y: Any, size: int) -> Floats:
     return rewards
 
 
-def encode_side(name: str, values: Any, table: Any) -> tuple[Array, Ints, Floats | None]:
-    """Return a side's ids, the codes of `values`, and its features. A table may add ids."""
+def encode_side(
+    name: str, values: Any, table: Any, column: str | None = None
+) -> tuple[Array, Ints, Floats | None]:
+    """Return a side's ids, the codes of `values`, and its features. A table may add ids.
+
+    `column` is what the user calls this side, if not by its `name`.
+    """
     ids, codes = encode(f"The {name}s of X", values)
     if table is None:
         return ids, codes, None
-    all_ids, features = align_features(f"{name}_features", table, ids)
+    all_ids, features = align_features(f"{name}_features", table, ids, column or name)
     return all_ids, lookup(all_ids, name, ids)[codes], features
 
 

@@ -287,6 +287,4 @@ def read_feature_table(path: Location, *, encoding: str | None = None) -> pd.Dat
             columns[name] = text
             continue
         columns[name] = table.numbers(role)
-        if (missing := np.isnan(columns[name])).any():
-            table.refuse(missing.argmax(), f"the {role} is missing. Fill it in.")
     return pd.DataFrame(columns, index=index)

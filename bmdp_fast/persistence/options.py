@@ -8,9 +8,10 @@ import pandas as pd
 import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import as_pandas, check_floats
-from bmdp_fast.completion.solver.features import without_text
 from bmdp_fast.persistence.archive import Archive
+from bmdp_fast.persistence.columns import SCHEMA
 from bmdp_fast.persistence.fields import Field, Ids, Maybe, Numbers, Record
+from bmdp_fast.tables.schema import Schema
 
 _GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 # NumPy uses these entries of a generator's state as indices, without checking them.
@@ -33,13 +34,7 @@ class Option:
         if isinstance(value, np.random.RandomState):
             return {"random_state": _dump_state(value.get_state(legacy=False), name)}
         if isinstance(value := as_pandas(value, indexed=True), pd.DataFrame):
-            value, (rows, columns) = without_text(value), _axes(name)
-            names = np.array([str(column) for column in value.columns], dtype=object)
-            return {
-                "frame": archive.write_array(check_floats(name, value), name),
-                "index": rows.dump(value.index.to_numpy(), archive, f"{name}.index"),
-                "columns": columns.dump(names, archive, f"{name}.columns"),
-            }
+            return _dump_frame(value, archive, name)
         if sp.issparse(value) or isinstance(value, np.ndarray | list | tuple):
             table = check_floats(name, value.toarray() if sp.issparse(value) else value)
             return {"array": archive.write_array(table, name)}
@@ -59,7 +54,9 @@ class Option:
             legacy = np.random.RandomState(_bit_generator(stored["random_state"], name))
             legacy.set_state(stored["random_state"])
             return legacy
-        if "frame" in stored:
+        if "schema" in stored:
+            return _load_frame(stored, archive, name)
+        if "frame" in stored:  # Formats 1 and 2 hold numbers alone.
             rows, columns = _axes(name)
             return pd.DataFrame(
                 Numbers(np.float64, f"{rows.size} {columns.size}").load(
@@ -114,6 +111,30 @@ def estimator_record(
     options = typed | dict.fromkeys(parameters.split(), Option())
     fields = {"parameters": Record(dict, options), "state": Maybe(Record(dict, state))}
     return Record(kind, fields, build, parts)  # type: ignore[arg-type]
+
+
+def _dump_frame(frame: pd.DataFrame, archive: Archive, name: str) -> dict[str, Any]:
+    schema, rows = Schema.of(frame), _axes(name)[0]
+    return {
+        "schema": SCHEMA.dump(schema, archive, f"{name}.schema"),
+        "frame": archive.write_array(schema.encode(frame), name),
+        "index": rows.dump(frame.index.to_numpy(), archive, f"{name}.index"),
+        # A column may hold ids, and a float cannot hold every one.
+        "integers": {
+            str(at): rows.dump(column.to_numpy(), archive, f"{name}.integers.{at}")
+            for at, (_, column) in enumerate(frame.items())
+            if column.dtype == np.int64
+        },
+    }
+
+
+def _load_frame(stored: dict[str, Any], archive: Archive, name: str) -> pd.DataFrame:
+    schema, rows = SCHEMA.load(stored["schema"], archive, f"{name}.schema"), _axes(name)[0]
+    cells = Numbers(np.float64, f"{rows.size} {len(schema.names)}", finite=False)
+    frame = schema.to_pandas(cells.load(stored["frame"], archive, name))
+    for at, integers in stored["integers"].items():
+        frame.isetitem(int(at), rows.load(integers, archive, name))
+    return frame.set_axis(rows.load(stored["index"], archive, name))
 
 
 def _axes(name: str) -> tuple[Ids, Ids]:

@@ -4,6 +4,7 @@
 `linear` has ridge and logistic regression on such a matrix, and `trees` has boosted trees on the
 encoded columns themselves. `classifier` mixes the two kinds by their held-out likelihood.
 `shrinkage` shrinks the means of groups by how far the groups are seen to differ.
+`side_features` reads a table with a row of features for each id.
 """
 
-__all__ = ["classifier", "design", "linear", "shrinkage", "trees"]
+__all__ = ["classifier", "design", "linear", "shrinkage", "side_features", "trees"]

@@ -8,7 +8,7 @@ import pytest
 import bmdp_fast as bf
 from bmdp_fast._support.arguments import check_codes, check_floats, check_integer
 from bmdp_fast.completion.pairs import split_pairs
-from bmdp_fast.completion.solver.features import align_features
+from bmdp_fast.regression.side_features import align_features
 
 MASKED = np.ma.masked_equal([[1, -9], [3, 4]], -9)
 NULLABLE = pd.DataFrame({"a": pd.array([1, 3]), "b": pd.array([None, 4.0])})
@@ -37,7 +37,7 @@ def test_polars_tables_are_read_by_name():
     ids, rows = align_features(
         "f", pl.DataFrame({"user_id": [7, 5], "age": [30, 40]}), np.array([7])
     )
-    assert (ids.tolist(), rows.tolist()) == ([5, 7], [[40], [30]])
+    assert (ids.tolist(), rows.tolist()) == ([5, 7], [[1], [-1]])  # Ages 40 and 30.
 
 
 def test_an_integer_beyond_64_bits_is_refused():

@@ -69,6 +69,10 @@ def test_feature_table_with_text(file, caplog):
     assert "The feature title is read as text." in caplog.messages
 
 
+def test_a_feature_may_be_missing(file):
+    assert read_feature_table(file("id,x,y\n1,,2\n2,3,4\n"))["x"].isna().tolist() == [True, False]
+
+
 def test_feature_table_in_parquet_with_its_ids_in_the_index(tmp_path):
     frame = pd.DataFrame({"age": [30.0, 40.0]}, index=pd.Index([7, 5], name="user"))
     frame.to_parquet(tmp_path / "features.parquet")
@@ -80,7 +84,6 @@ def test_feature_table_in_parquet_with_its_ids_in_the_index(tmp_path):
     [
         ("id,x\n1,2\n1,3\n", "line 3: the id 1 has a row already"),
         ("id,x\n1,red\n2,5\n3,6.5\n", "line 2: the feature x 'red' is not a number"),
-        ("id,x,y\n1,,2\n", "line 2: the feature x is missing"),
         ("1,2\n3,4\n", "no header"),
         ("id\n1\n", "ids and then features"),
     ],

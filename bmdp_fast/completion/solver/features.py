@@ -11,26 +11,18 @@ The penalties follow the update in scikit-learn's ``BayesianRidge``, which it cr
 D. J. C. MacKay, "Bayesian Interpolation", 1992.
 """
 
-import re
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
-import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, cg
 
 from bmdp_fast._kernels.admm import cell_products
 from bmdp_fast._kernels.als import cell_sums
-from bmdp_fast._kernels.types import Array, Floats, Ints
-from bmdp_fast._support.arguments import as_pandas, check_floats
-from bmdp_fast.tables.ids import encode, is_text, lookup, preview
+from bmdp_fast._kernels.types import Floats, Ints
 
 # The next sweep changes the residuals anyway, so each solve for W is short and rough.
 STEPS_PER_SWEEP = 5
 SOLVE_TOL = 0.05
-MOST_TERMS = 200  # Per column. The fit's time and memory grow with them.
-LIST_MARKS = re.compile(r"\s*[|;,]\s*")
 
 
 class FeatureTerm(NamedTuple):
@@ -49,32 +41,6 @@ def products(left: Floats, right: Floats, rows: Ints, columns: Ints) -> Floats:
     out = np.empty(len(rows))
     cell_products(np.ascontiguousarray(left), np.ascontiguousarray(right), rows, columns, out)
     return out
-
-
-def align_features(name: str, table: Any, observed_ids: Array) -> tuple[Array, Floats]:
-    """Return the sorted ids of a feature table, and its rows in that order."""
-    table = as_pandas(table, indexed=True)
-    if isinstance(table, pd.DataFrame):
-        table = without_text(table)
-    values = check_floats(name, table.toarray() if sp.issparse(table) else table)
-    if values.ndim != 2 or 0 in values.shape:
-        raise ValueError(f"{name} must have a row per id and some columns, got {values.shape}.")
-    if isinstance(table, pd.DataFrame):
-        ids, codes = encode(f"{name}.index", table.index)
-        if len(ids) < len(codes):
-            twice = preview(ids[np.bincount(codes) > 1])
-            raise ValueError(f"{name} has more than one row for {twice}. Keep one row per id.")
-        values = values[np.argsort(codes)]
-    elif is_text(observed_ids):
-        raise ValueError(f"{name} must be a DataFrame indexed by id, since the ids are text.")
-    else:
-        ids = np.arange(len(values))
-    if (missing := lookup(ids, name, observed_ids) < 0).any():
-        raise ValueError(
-            f"{name} has no row for the observed id {preview(observed_ids[missing])}. "
-            "Add the row; in a plain array, row i belongs to id i."
-        )
-    return ids, values
 
 
 def make_design(features: Floats | None, codes: Ints, size: int) -> Floats | None:
@@ -199,52 +165,3 @@ class FixedTerm:
     def spreads(self) -> Floats:
         """Return the variance of the term at each cell."""
         return self._spreads
-
-
-def without_text(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the table with each column of text or categories replaced by indicators."""
-    columns = [table.iloc[:, at].reset_index(drop=True) for at in range(table.shape[1])]
-    if not any(map(_is_text, columns)):
-        return table
-    parts = [_indicators(column) if _is_text(column) else column for column in columns]
-    numbers = pd.concat(parts, axis=1).set_axis(table.index)
-    return numbers if numbers.shape[1] else numbers.assign(constant=0.0)
-
-
-def _is_text(column: pd.Series) -> bool:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return True
-    if pd.api.types.infer_dtype(column) != "string":
-        return False
-    # Numbers that were read as text stay numbers, and a slip among them stays an error.
-    numbers = pd.to_numeric(pd.Series(column.dropna().unique()), errors="coerce")
-    return bool(numbers.isna().mean() >= 0.5)
-
-
-def _indicators(column: pd.Series) -> pd.DataFrame:
-    """Mark the commonest terms that two ids or more share. A missing value has no term.
-
-    The terms are the items of lists such as ``Action|Comedy``, which makes a plain category one
-    term. Where most of those occur only once, as titles do, the terms are words instead.
-    """
-    codes, values = pd.factorize(column)
-    sizes = np.bincount(codes[codes >= 0], minlength=len(values)).tolist()
-    terms = [set(LIST_MARKS.split(str(value).strip())) - {""} for value in values]
-    counts = _count(terms, sizes)
-    if 2 * sum(count == 1 for count in counts.values()) > counts.total():
-        terms = [set(re.findall(r"[^\W_]+", str(value).casefold())) for value in values]
-        counts = _count(terms, sizes)
-    shared = [term for term, count in counts.items() if count > 1]
-    shared.sort(key=lambda term: (-counts[term], term))
-    places = {term: place for place, term in enumerate(shared[:MOST_TERMS])}
-    marks = np.zeros((len(values) + 1, len(places)))
-    for row, own in enumerate(terms):
-        marks[row, [places[term] for term in own if term in places]] = 1
-    return pd.DataFrame(marks[codes], columns=[f"{column.name}={term}" for term in places])
-
-
-def _count(terms: list[set[str]], sizes: list[int]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for own, size in zip(terms, sizes, strict=True):
-        counts.update(dict.fromkeys(own, size))
-    return counts

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bmdp_fast import RewardCompleter
+from bmdp_fast import RewardCompleter, load, save
 
 OPTIONS = {"weight_power": 0, "calibration_size": 0, "random_state": 0}
 rng = np.random.default_rng(0)
@@ -71,3 +71,39 @@ def test_a_slip_among_numbers_does_not_make_them_text():
     frame = pd.DataFrame({"age": ["4O", *map(str, range(99))]})
     with pytest.raises((TypeError, ValueError), match="context_features"):
         RewardCompleter(context_features=frame).fit(X, Y)
+
+
+def catalogue():
+    """Items as read_csv leaves them: ids from 1, dates as text, and gaps."""
+    days = (PHI[:, 0] * 400).astype(int) * np.timedelta64(1, "D") + np.datetime64("2015-06-01")
+    size = np.where(np.arange(100) % 5, PHI[:, 1], np.nan)
+    table = pd.DataFrame({"item": 2**60 + np.arange(1, 101), "day": days.astype(str), "size": size})
+    return table, PHI[:, 0] + np.nan_to_num(size, nan=3)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda table: table,
+        lambda table: table.rename(columns={"item": "sku"}).sort_values("day"),
+        lambda table: table[["size", "day", "item"]],
+        lambda table: table.assign(day=pd.to_datetime(table["day"])).set_index("item"),
+        lambda table: table.assign(day=pd.to_datetime(table["day"]).dt.strftime("%d/%m/%Y")),
+    ],
+    ids=["plain", "other name", "ids last", "indexed", "day first"],
+)
+def test_a_table_is_taken_as_read_csv_leaves_it(arrange, tmp_path):
+    table, true = catalogue()
+    pairs = pd.DataFrame({"user": X[:, 1], "item": table["item"].to_numpy()[X[:, 0]]})
+    y, cold = true[X[:, 0]] + Y - TRUE[*X.T], pd.DataFrame({"user": 0, "item": table["item"][70:]})
+    fit = RewardCompleter(action_features=arrange(table), **OPTIONS).fit(pairs, y)
+    np.testing.assert_allclose(fit.predict(cold), true[70:], atol=0.1)
+    save(fit, tmp_path / "fit.bmdp")
+    again = load(tmp_path / "fit.bmdp").fit(pairs, y)
+    np.testing.assert_allclose(again.predict(cold), fit.predict(cold), atol=1e-6)
+
+
+def test_a_column_of_ids_that_lacks_one_is_not_read_by_position():
+    table = pd.DataFrame({"code": np.arange(1, 101), "size": PHI[:, 0]})
+    with pytest.raises(ValueError, match="no row for the observed id 0"):
+        RewardCompleter(context_features=table).fit(X, Y)
