@@ -7,8 +7,11 @@ ONLY ?= .
 
 .PHONY: test demo docs lint bench bench-compare peers clean
 
+# A file's tests stay in one worker, which builds their fixtures once. Each worker imports
+# everything, so more than four gain little. Cached bytecode spares the tests' many subprocesses.
 test: .venv/test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 demo: .venv/gym
 	$(BIN)/python examples/demo.py
@@ -43,6 +46,11 @@ clean:
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/gym .venv/docs .venv/test .venv/dev: pyproject.toml | .venv/bin/pip
+.venv/gym .venv/docs .venv/test: pyproject.toml | .venv/bin/pip
 	$(BIN)/pip install --quiet --editable '.[$(@F)]'
 	touch $@
+
+# This extra includes the others.
+.venv/dev: pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/gym .venv/docs .venv/test

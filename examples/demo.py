@@ -1,5 +1,6 @@
 """From a log to a policy on two of Gymnasium's tasks, beside the table that one might write."""
 
+import argparse
 from typing import Any
 
 import gymnasium
@@ -8,7 +9,7 @@ import numpy as np
 import bmdp_fast as bf
 from bmdp_fast.integrations.gym import collect_episodes
 
-DISCOUNT, N_LOGS = 0.99, 3
+DISCOUNT = 0.99
 UP, RIGHT, DOWN = 0, 1, 2
 
 
@@ -68,13 +69,16 @@ def pole(seed: int) -> tuple[Any, list[float]]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--logs", type=int, default=3, help="logs of each task (default: 3)")
+    n_logs = parser.parse_args().logs
     print("Learning. A first run also compiles the kernels.\n", flush=True)
     rows = {}
     for name, task in (("Slippery CliffWalking", cliff), ("CartPole among noise", pole)):
-        policies, returns = zip(*map(task, range(N_LOGS)), strict=True)
+        policies, returns = zip(*map(task, range(n_logs)), strict=True)
         rows[name] = np.mean(returns, axis=0)
         print(f"{name}: the report on the first log\n\n{policies[0]}\n", flush=True)
-    print(f"Return per episode in the true task, as a mean over {N_LOGS} logs")
+    print(f"Return per episode in the true task, as a mean over {n_logs} logs")
     print(f"{'':<24}{'the log':>10}{'a table':>10}{'bmdp_fast':>11}")
     for name, (logged, table, learned) in rows.items():
         print(f"{name:<24}{logged:>10.0f}{table:>10.0f}{learned:>11.0f}")

@@ -36,7 +36,8 @@ def test_examples_run_and_report(script, tmp_path, monkeypatch, capsys):
     if "stable_baselines3" in script.read_text("utf-8"):
         pytest.importorskip("stable_baselines3")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", [str(script)])
+    options = ["--logs", "1"] if script.name == "demo.py" else []
+    monkeypatch.setattr("sys.argv", [str(script), *options])
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out
 

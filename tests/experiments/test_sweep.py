@@ -129,6 +129,7 @@ def test_a_dask_cluster_survives_a_killed_worker(trial, tmp_path):
     from distributed import Client
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
     function = partial(trial, fatal=2, marker=tmp_path / "killed")
     with Client(n_workers=2, threads_per_worker=1, **options), joblib.parallel_config("dask"):
         table = run(function, repeats=4, journal=tmp_path / "journal")
