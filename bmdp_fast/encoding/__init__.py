@@ -1,6 +1,7 @@
 """Turning observations into contexts.
 
 `temporal` holds `TemporalEncoder`, which works in stages. `pairs` samples the transitions.
+`traits` finds the columns that only stay the same within an episode, and are left out.
 `features` maps observations to features, after the network in `neural` if one is asked for.
 `canonical` finds the directions among those features that matter, and `search` chooses the features
 on held-out steps. `codebook` cuts the embedding into codes.

@@ -11,7 +11,9 @@ from bmdp_fast._kernels.types import Array, Floats
 from bmdp_fast._support.arguments import as_array, check_floats
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast._support.threads import spans
+from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.encoding.codebook import refine
+from bmdp_fast.tables.schema import Schema
 
 CHUNK = 2**19  # Numbers that are encoded at a time.
 MAX_WIDTH = 256  # Wider observations are reduced to this many principal components.
@@ -25,6 +27,16 @@ def chunks(n_rows: int, width: int) -> list[slice]:
     return [slice(*ends) for ends in spans(n_rows, CHUNK // max(width, MAX_WIDTH) + 1)] or [
         slice(0)
     ]
+
+
+def read_batch(observations: Any, schema: Schema | None) -> Array:
+    """Return a log's observations, or a batch of them, in the columns and codes of `schema`."""
+    if not isinstance(observations, Trajectories):
+        return as_array(observations) if schema is None else schema.encode(observations)
+    own, rows = observations.schema, observations.observations
+    if schema is None or (own is not None and own.columns == schema.columns):
+        return rows
+    return schema.encode(rows if own is None else own.to_pandas(rows))
 
 
 def check_batch(observations: Any, shape: tuple[int, ...]) -> Iterator[Array]:
@@ -62,10 +74,14 @@ def fit_scaling(sample: Array, rng: np.random.Generator, *, reduce: bool = True)
         scale = np.full_like(scale, np.sqrt(np.square(scale).mean()))
         constant = np.full_like(constant, constant.all())
     scaling = Scaling(mean, np.where(constant, np.inf, scale), None)
-    if table.shape[1] <= MAX_WIDTH or not reduce:
+    return reduced(scaling, sample, rng) if reduce else scaling
+
+
+def reduced(scaling: Scaling, sample: Array, rng: np.random.Generator) -> Scaling:
+    """Add the basis of a sample's principal components, if it has too many numbers."""
+    if len(scaling.mean) <= MAX_WIDTH:
         return scaling
-    seed = draw_seed(rng)
-    basis = randomized_svd(scaling(sample), MAX_WIDTH, n_iter=2, random_state=seed)[2].T
+    basis = randomized_svd(scaling(sample), MAX_WIDTH, n_iter=2, random_state=draw_seed(rng))[2].T
     return scaling._replace(basis=np.ascontiguousarray(basis))
 
 

@@ -29,10 +29,23 @@ from bmdp_fast.data.trajectories import (
 )
 from bmdp_fast.encoding import codebook, neural
 from bmdp_fast.encoding.discretizers import KMeansDiscretizer
-from bmdp_fast.encoding.features import CHUNK, check_batch, chunks, fit_scaling
-from bmdp_fast.encoding.pairs import pairs_at, sample_steps
+from bmdp_fast.encoding.features import (
+    CHUNK,
+    MAX_WIDTH,
+    Scaling,
+    check_batch,
+    chunks,
+    fit_scaling,
+    read_batch,
+    reduced,
+)
+from bmdp_fast.encoding.pairs import Pairs, pairs_at, sample_steps
 from bmdp_fast.encoding.search import N_TRIALS, SAMPLE, search
+from bmdp_fast.encoding.traits import constant_columns, telling_traits
 from bmdp_fast.linalg.nearest import nearest_centres
+from bmdp_fast.regression.design import Design
+from bmdp_fast.tables.ids import preview
+from bmdp_fast.tables.schema import Schema
 
 FEATURES = ("auto", "linear", "kernel", "neural")
 MIN_TRANSITIONS = 20
@@ -50,6 +63,9 @@ class TemporalEncoder(
     k-means on raw observations follows whatever varies most. This keeps the directions that predict
     the next observation, the rewards or the endings, or that the last step predicts. It chooses its
     features, its dimensions and its number of codes on held-out steps, and ignores units.
+
+    The observations may be arrays, or tables with text, categories and missing values. A column
+    that stays the same throughout each episode is left out, unless it bears on what happens.
 
     ``encoder(observations)`` gives a code for each, `transform` their embeddings, and `encode` a
     whole log as `Episodes`. Columns that have names, in the fit and later, are matched by name.
@@ -86,6 +102,9 @@ class TemporalEncoder(
         Whether anything is predictable. If not, there is one code and a `NoStructureWarning`.
     action_encoder_ : KMeansDiscretizer or None
         Codes the actions if they are continuous. Its `centers_` are the actions to take.
+    unused_columns_ : list
+        The names or positions of the columns that were left out: those that are empty or constant,
+        that have no recurring value, or that are idle traits of an episode.
     observation_shape_ : tuple
 
     References
@@ -122,13 +141,8 @@ class TemporalEncoder(
 
     def fit(self, X: Trajectories | ArrayLike, y: None = None) -> Self:
         """Learn from `Trajectories`, or from one sequence as a table with a row per step."""
-        if not fit_quietly(self, _as_log(X)).has_structure_:
-            warnings.warn(
-                "Nothing in these observations predicts the next one, the reward or the ending, so "
-                "all get one code. They may be noise, too few, or not in the order of time.",
-                NoStructureWarning,
-                stacklevel=2,
-            )
+        for finding in fit_encoder(self, _as_log(X)):
+            warnings.warn(finding, stacklevel=2)
         return self
 
     def _fit(self, log: Trajectories) -> Self:
@@ -142,16 +156,19 @@ class TemporalEncoder(
             )
         rng, observations = as_generator(self.random_state), log.observations
         steps, held = sample_steps(log, rng)
-        self.observation_shape_, self._columns = observations.shape[1:], column_names(log)
+        self.observation_shape_, self._schema = observations.shape[1:], log.schema
         self.action_encoder_ = _action_encoder(log, steps, rng)
         pairs = pairs_at(log, steps, held, self._action_codes(log, steps))
-        sample = observations[pairs.rows[: max(SAMPLE, 8 * CHUNK // observations[0].size)]]
-        self._scaling, self._network = fit_scaling(sample, rng, reduce=kind != "neural"), None
-        del sample
+        self._fit_inputs(log, pairs, rng, reduce=kind != "neural")
+        self._network = None
         if kind == "neural":
             self._network = neural.train(
-                lambda rows: self._scaling(observations[rows]),
-                *(self.observation_shape_, pairs, self.device, self.progress, rng),
+                lambda rows: self._standardised(observations[rows]),
+                self._standardised_shape,
+                pairs,
+                self.device,
+                self.progress,
+                rng,
             )
         # Only the inputs of the sampled steps are held, each beside that of its next step.
         rows, places = np.unique(np.append(pairs.rows, pairs.rows + 1), return_inverse=True)
@@ -180,6 +197,44 @@ class TemporalEncoder(
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
+
+    def _fit_inputs(
+        self, log: Trajectories, pairs: Pairs, rng: np.random.Generator, *, reduce: bool
+    ) -> None:
+        """Learn how to standardise an observation, and which of its columns to leave out."""
+        pairs = pairs.take(slice(max(SAMPLE, 8 * CHUNK // self.n_features_in_)))
+        sample, schema = log.observations[pairs.rows], self._schema
+        self._design: Design | None = None
+        if sample.ndim != 2:
+            self._scaling = fit_scaling(sample, rng, reduce=reduce)
+            return
+        kinds = {} if schema is None else {"levels": schema.levels}
+        design = Design.fit(sample, None if schema is None else schema.categorical, **kinds)
+        if not design.n_outputs:
+            design = Design.fit(np.eye(2, self.n_features_in_))  # Any will do, since none is used.
+        table, later = design.transform(sample), log.observations[pairs.rows + 1]
+        used, going = np.ptp(table, axis=0) > 0, ~pairs.endings
+        fixed = constant_columns(sample[going], later[going])[design.sources] & used
+        if fixed.any() and (changing := used & ~fixed).any():
+            changing &= np.cumsum(changing) <= MAX_WIDTH
+            now, later = table[:, changing], design.transform(later)[:, changing]
+            telling = telling_traits(table[:, fixed], now, later, pairs, log.offsets)
+            used &= ~fixed | np.isin(design.sources, design.sources[fixed][telling])
+        scaling = Scaling(np.zeros(len(used)), np.where(used, 1, np.inf), None)
+        self._design, self._scaling = design, reduced(scaling, table, rng) if reduce else scaling
+
+    @property
+    def unused_columns_(self) -> list[Any]:
+        """The columns that were left out."""
+        if self._design is None:
+            return []
+        used = self._design.sources[np.isfinite(self._scaling.scale)]
+        names = range(self.n_features_in_) if self._schema is None else self._schema.names
+        return [names[at] for at in np.setdiff1d(np.arange(len(names)), used)]
+
+    @property
+    def _standardised_shape(self) -> tuple[int, ...]:
+        return self.observation_shape_ if self._design is None else (self._design.n_outputs,)
 
     @property
     def n_features_in_(self) -> int:
@@ -226,32 +281,54 @@ class TemporalEncoder(
             return self.action_encoder_(log.actions[steps])
         return steps_only(log).transitions()[1][steps]
 
-    def _inputs(self, observations: Array) -> Floats:
-        inputs = self._scaling(observations)
+    def _standardised(self, rows: Array) -> Floats:
+        return self._scaling(rows if self._design is None else self._design.transform(rows))
+
+    def _inputs(self, rows: Array) -> Floats:
+        inputs = self._standardised(rows)
         if self._network is None:
             return inputs
-        return neural.run(self._network, self.observation_shape_, inputs, self.device)
+        return neural.run(self._network, self._standardised_shape, inputs, self.device)
 
-    def _embedded(self, X: Any) -> Iterator[Floats]:
+    def _embed(self, inputs: Floats) -> Floats:
+        return codebook.drawn_in(self._embedding(self._map(inputs)), self._radius)
+
+    def _pieces(self, X: Any) -> Iterator[Array]:
         if not hasattr(self, "centers_"):  # The full check takes longer than a small batch.
             check_is_fitted(self, "centers_")
-        batch = X.observations if isinstance(X, Trajectories) else X
-        if (order := _order(column_names(X), self._columns)) is not None:
-            batch = (
-                as_array(batch.iloc[:, order])
-                if hasattr(batch, "iloc")
-                else as_array(batch)[:, order]
-            )
-        for piece in check_batch(batch, self.observation_shape_):
-            yield codebook.drawn_in(self._embedding(self._map(self._inputs(piece))), self._radius)
+        batch = read_batch(X, self._schema)
+        if self._schema is None or self._design is None:
+            return check_batch(batch, self.observation_shape_)
+        return (batch[at] for at in chunks(len(batch), self._design.n_outputs))
+
+    def _embedded(self, X: Any) -> Iterator[Floats]:
+        return (self._embed(self._inputs(piece)) for piece in self._pieces(X))
+
+
+def inputs_and_embedding(encoder: TemporalEncoder, rows: Array) -> tuple[Floats, Floats]:
+    """Return checked rows standardised, in at most a few hundred columns, and their embedding."""
+    inputs = [encoder._inputs(rows[at]) for at in chunks(len(rows), encoder.n_features_in_)]
+    return np.concatenate(inputs), np.concatenate(list(map(encoder._embed, inputs)))
+
+
+def schema_of(encoder: TemporalEncoder) -> Schema | None:
+    """Return the columns that an encoder was fitted on, unless it was fitted on arrays."""
+    return encoder._schema
 
 
 @single_threaded()
-def fit_quietly(encoder: TemporalEncoder, log: Trajectories) -> TemporalEncoder:
-    """Fit with no warning, where finding nothing is expected. A filter would not be thread-safe."""
+def fit_encoder(encoder: TemporalEncoder, log: Trajectories) -> list[Warning]:
+    """Fit `encoder`, and return the findings of which its `fit` would warn."""
     # A copy is fitted, so that an error or Ctrl-C cannot leave parts of two fits together.
     vars(encoder).update(vars(copy(encoder)._fit(log)))
-    return encoder
+    if encoder.has_structure_:
+        return []
+    return [
+        NoStructureWarning(
+            "Nothing in these observations predicts the next one, the reward or the ending, so "
+            "all get one code. They may be noise, too few, or not in the order of time."
+        )
+    ]
 
 
 def describe_encoder(encoder: TemporalEncoder) -> str:
@@ -262,6 +339,9 @@ def describe_encoder(encoder: TemporalEncoder) -> str:
         f"Encoder: {encoder.n_codes_:,} contexts in {encoder.centers_.shape[1]} dimensions "
         f"({encoder.features_}). They explain {encoder.explained_:.0%} of the next step."
     )
+    if unused := encoder.unused_columns_:
+        names = preview(np.array(unused, object))
+        text += f"\nThe encoder leaves out {names}: constant or empty, or idle within episodes."
     if encoder.action_encoder_ is not None:
         text += f"\nActions: continuous, and rounded to {encoder.action_encoder_.n_codes_} values."
     return text
@@ -270,24 +350,14 @@ def describe_encoder(encoder: TemporalEncoder) -> str:
 def _as_log(X: Any) -> Trajectories:
     if isinstance(X, Trajectories):
         return X
+    if column_names(X) is not None:
+        return Trajectories([X])
     if isinstance(X, Episodes | list | dict) or (table := as_array(X)).ndim != 2:
         raise TypeError(
             "X must be Trajectories, or one sequence as a 2-D array with a row per step; got "
             f"{type(X).__name__}. Wrap episodes of observations in Trajectories."
         )
-    return trajectories_from_rows(table, np.array([0, len(table)]), columns=column_names(X))
-
-
-def _order(given: Array | None, fitted: Array | None) -> list[int] | None:
-    """Return where the fitted columns are among the given ones, unless they are in place."""
-    if given is None or fitted is None or np.array_equal(given, fitted):
-        return None
-    if missing := [name for name in fitted if name not in given]:
-        raise ValueError(
-            f"The observations lack the column {missing[0]!r}, which the encoder was fitted on. "
-            "Rename the columns, or pass an array in the order of the fit."
-        )
-    return [list(given).index(name) for name in fitted]
+    return trajectories_from_rows(table, np.array([0, len(table)]))
 
 
 def _action_encoder(

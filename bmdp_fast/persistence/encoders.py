@@ -1,6 +1,7 @@
 """The stored fields of the encoders, which turn observations into contexts."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from bmdp_fast.encoding.discretizers import KMeansDiscretizer, QuantileDiscretiz
 from bmdp_fast.encoding.features import KernelFeatures, Scaling
 from bmdp_fast.encoding.layers import LayeredEncoder
 from bmdp_fast.encoding.temporal import TemporalEncoder
+from bmdp_fast.persistence.columns import DESIGN, SCHEMA
 from bmdp_fast.persistence.fields import (
     FLAG,
     POSITIVE,
     REAL,
     TEXT,
+    Added,
     Ids,
     Maybe,
     Numbers,
@@ -27,6 +30,7 @@ from bmdp_fast.persistence.fields import (
     frame,
 )
 from bmdp_fast.persistence.options import estimator_record
+from bmdp_fast.tables.schema import Column, Schema
 
 KMEANS_DISCRETIZER = estimator_record(
     KMeansDiscretizer,
@@ -50,21 +54,29 @@ def _singles(shape: str) -> Numbers:
     return Numbers(np.float32, shape)
 
 
-SCALING = Record(
-    Scaling,
-    {
-        "mean": floats("numbers"),
-        "scale": floats("numbers", low=5e-324, finite=False),
-        "basis": Maybe(_singles("numbers inputs")),
-    },
-)
+def _scaling(width: str) -> Record:
+    return Record(
+        Scaling,
+        {
+            "mean": floats(width),
+            "scale": floats(width, low=5e-324, finite=False),
+            "basis": Maybe(_singles(f"{width} inputs")),
+        },
+    )
 
 
-def _check_temporal(encoder: Any) -> None:
+def _finish_temporal(encoder: Any) -> None:
     """Check the lengths that are sums or choices, which a shape cannot state."""
-    width = len(encoder._scaling.mean)
+    if (names := vars(encoder).pop("_columns")) is not None:  # Format 2 held only their names.
+        encoder._schema = Schema(Column(name, "number", "float64") for name in names.tolist())
+    shape, width = encoder._standardised_shape, len(encoder._scaling.mean)
+    widths = {encoder.n_features_in_}
+    widths |= set() if encoder._schema is None else {len(encoder._schema.names)}
+    widths |= set() if encoder._design is None else {encoder._design.n_columns}
+    if len(widths) > 1 or math.prod(shape) != width:
+        raise ValueError("the encoder's columns do not fit the shape of an observation")
     if encoder._network is not None:
-        if len(encoder._network) != sum(map(math.prod, neural.layout(encoder.observation_shape_))):
+        if len(encoder._network) != sum(map(math.prod, neural.layout(shape))):
             raise ValueError("the network does not fit the shape of an observation")
         width = neural.OUTPUTS
     metric, landmarks = encoder._map
@@ -95,7 +107,9 @@ TEMPORAL = estimator_record(
         "action_encoder_": Maybe(KMEANS_DISCRETIZER),
         "_columns": Maybe(Ids("numbers", vocabulary=False)),
         "_radius": POSITIVE,
-        "_scaling": SCALING,
+        "_schema": Added(3, Maybe(SCHEMA)),
+        "_design": Added(3, Maybe(DESIGN)),
+        "_scaling": _scaling("standardised"),
         "_network": Maybe(_singles("weights")),
         "_map": Record(
             KernelFeatures,
@@ -106,14 +120,15 @@ TEMPORAL = estimator_record(
             {"mean": _singles("features"), "weights": _singles("features dimensions")},
         ),
     },
-    _check_temporal,
+    _finish_temporal,
+    lambda encoder: SimpleNamespace(**vars(encoder), _columns=None),
 )
 
 LAYERED = Record(
     LayeredEncoder,
     {
         "observation_shape_": Shape("numbers"),
-        "scaling": SCALING,
+        "scaling": _scaling("numbers"),
         "centers": _singles("centres inputs"),
         "bounds": counts("layers+1"),
     },

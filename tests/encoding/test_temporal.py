@@ -166,5 +166,47 @@ def test_named_columns_are_matched_by_name(tmp_path):
             bf.Trajectories.from_frame(swapped.assign(episode=0)),
         ):
             assert bf.misclassification_rate(np.arange(400) % 2, encoder(same)) == 0
-        with pytest.raises(ValueError, match="lack the column 'speed'"):
+        with pytest.raises(ValueError, match="lacks the column 'speed'"):
             encoder(frame.rename(columns={"speed": "pace"}))
+
+
+def ward_round(trait_pays):
+    """Return a log in which a pulse follows a chain beside fixed traits, and its states."""
+    rng = np.random.default_rng(0)
+    states, actions = hidden_chain(rng, 300, 10)
+    sex, ward = rng.integers(2, size=(2, 300, 1)).repeat(11, axis=2)
+    pulse = rng.normal(60 + 20 * states, 3)
+    paid = np.c_[(actions == sex[:, :-1]) * trait_pays + (states[:, :-1] == 1), np.zeros(300)]
+    columns = {
+        "episode": np.arange(300).repeat(11),
+        "pulse": np.where(rng.random(states.shape) < 0.02, np.nan, pulse),
+        "sex": np.array(["F", "M"])[sex],
+        "ward": np.array(["east", "west"])[ward],
+        "probe": np.full(3300, 7.5),
+        "action": np.c_[actions, np.zeros(300, int)],
+        "reward": paid,
+    }
+    return pd.DataFrame({name: np.ravel(column) for name, column in columns.items()}), states
+
+
+@pytest.mark.parametrize(
+    ("trait_pays", "unused"), [(False, ["sex", "ward", "probe"]), (True, ["ward", "probe"])]
+)
+def test_fixed_traits_take_no_codes_unless_they_matter(trait_pays, unused, tmp_path):
+    frame, states = ward_round(trait_pays)
+    encoder = bf.TemporalEncoder(12, random_state=0).fit(bf.Trajectories.from_frame(frame))
+    assert encoder.unused_columns_ == unused
+    assert impurity(encoder(frame), states) < 0.05
+    np.testing.assert_array_equal(encoder(frame.assign(ward="new")), encoder(frame))
+    assert (encoder(frame.assign(sex="F")) != encoder(frame)).any() == trait_pays
+    bf.save(encoder, tmp_path / "encoder")
+    np.testing.assert_array_equal(bf.load(tmp_path / "encoder")(frame), encoder(frame))
+
+
+def test_one_wild_reading_does_no_harm():
+    rng = np.random.default_rng(0)
+    states, actions = hidden_chain(rng, 100)
+    seen = np.eye(3)[states][..., :2] + rng.normal(0, 0.1, (100, 21, 2))
+    seen[5, 7, 0] = -9999
+    log = bf.Trajectories(seen, actions)
+    assert impurity(bf.TemporalEncoder(8, random_state=0).fit(log)(log), states) < 0.01

@@ -14,7 +14,7 @@ from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.data.steps import Steps, first_contexts, steps_of, tally
 from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
 from bmdp_fast.encoding.codebook import MAX_CODES
-from bmdp_fast.encoding.temporal import MIN_TRANSITIONS, TemporalEncoder, fit_quietly
+from bmdp_fast.encoding.temporal import MIN_TRANSITIONS, TemporalEncoder, fit_encoder
 from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
 from bmdp_fast.learning.online.record import EpisodeBuffer
 from bmdp_fast.models.dynamics import dynamics_of
@@ -84,7 +84,8 @@ class PooledExplorer:
                 # Finer codes would keep the agent busy with what is near.
                 n_codes = min(math.isqrt(record.n_rows // record.n_actions) + 1, MAX_CODES)
                 encoder = TemporalEncoder(n_codes, random_state=draw_seed(self.rng))
-                self.encoder = fit_quietly(encoder, record.trajectories())
+                fit_encoder(encoder, record.trajectories())
+                self.encoder = encoder
                 self.codes, self.values = self.codes[:0], self.values[:0]
         fresh = self._encode(record.observations[len(self.codes) : record.n_rows])
         self.codes = np.append(self.codes, fresh)
