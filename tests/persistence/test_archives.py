@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,13 @@ def again(tmp_path):
     return again
 
 
+def state_of(item):
+    """Return an object's fields, without those that it computes again when they are asked for."""
+    fields = item._asdict() if isinstance(item, tuple) else vars(item)
+    cached = {name for name in fields if type(vars(type(item)).get(name)) is cached_property}
+    return {name: value for name, value in fields.items() if name not in cached}
+
+
 def assert_same(ours, theirs, where="it"):
     """Compare all state, private or not, so that a field missing from the format is noticed."""
     if isinstance(ours, float | np.floating):
@@ -55,8 +63,11 @@ def assert_same(ours, theirs, where="it"):
         pd.testing.assert_frame_equal(theirs, ours, check_exact=True, obj=where)
     elif isinstance(ours, np.random.Generator | np.random.RandomState):
         assert copy.deepcopy(ours).bytes(40) == copy.deepcopy(theirs).bytes(40), where
+    elif type(ours) is tuple:
+        for at, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(*pair, f"{where}[{at}]")
     elif type(ours).__module__.startswith("bmdp_fast"):
-        ours, theirs = (o._asdict() if isinstance(o, tuple) else vars(o) for o in (ours, theirs))
+        ours, theirs = state_of(ours), state_of(theirs)
         assert ours.keys() == theirs.keys(), f"{where} has state that its format does not store"
         for name in ours:
             assert_same(ours[name], theirs[name], f"{where}.{name}")
