@@ -3,6 +3,7 @@
 - `episodes` has `Episodes`, a log of discrete contexts, and the random draws that split one.
 - `trajectories` has `Trajectories`, a log of vectors or images.
 - `counts` has `TransitionCounts`, and `edges` counts a log into its sparse arrays.
+- `endings` finds the contexts that end every episode, though the log does not say so.
 - `labelled` is the base of every value that has context and action ids.
 - `steps` lays a log out as a row per transition.
 - `alignment` translates the codes of one value into those of another, by id.
@@ -15,6 +16,7 @@ __all__ = [
     "copies",
     "counts",
     "edges",
+    "endings",
     "episodes",
     "labelled",
     "splitting",

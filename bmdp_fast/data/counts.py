@@ -1,6 +1,6 @@
 """How often each transition occurred: all that the decoder needs to know of a log."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,8 +8,9 @@ import scipy.sparse as sp
 from numpy.typing import ArrayLike
 
 from bmdp_fast._kernels.counting import Edges
-from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast._kernels.types import Array, Bools, Ints
 from bmdp_fast._support.arguments import (
+    check_codes,
     check_floats,
     check_number,
     check_range,
@@ -19,13 +20,26 @@ from bmdp_fast._support.arguments import (
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast.data.edges import check_size, count_edges, count_type
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.labelled import Labelled
+from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.labels import by_labels
 
 
+class Entries(NamedTuple):
+    """Transitions as columns of codes, with the number of times that each occurred."""
+
+    sources: Ints
+    actions: Ints
+    targets: Ints
+    counts: Ints
+
+    def take(self, rows: Array) -> "Entries":
+        """Return some of the rows."""
+        return Entries._make(column[rows] for column in self)
+
+
 class TransitionCounts(Labelled):
-    """Sparse counts of (context, action, next context), and of first contexts.
+    """Sparse counts of (context, action, next context), of first contexts and of endings.
 
     Build one with `from_episodes`, `from_transitions`, `from_matrices` or `bmdp_fast.read_counts`.
     ``a + b`` merges two by id, and ``a == b`` compares them.
@@ -50,6 +64,7 @@ class TransitionCounts(Labelled):
     _targets: Ints
     _actions: Ints
     _counts: Ints
+    _endings: Ints  # `Entries` of those that ended an episode outside the terminal contexts.
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("Build TransitionCounts with one of its from_ methods, or read_counts.")
@@ -62,13 +77,19 @@ class TransitionCounts(Labelled):
                 f"episodes must be Episodes, got {type(episodes).__name__}. "
                 "See Episodes.from_arrays and Episodes.from_frame."
             )
-        return counts_from_edges(
+        counts = counts_from_edges(
             count_edges(episodes, n_jobs),
             np.bincount(episodes.contexts[episodes.offsets[:-1]], minlength=episodes.n_contexts),
             episodes.context_ids,
             episodes.action_ids,
             episodes.terminal_contexts,
         )
+        ended = np.flatnonzero(episodes.terminated)
+        ended = ended[episodes.offsets[ended + 1] - episodes.offsets[ended] > 1]
+        last = episodes.offsets[ended + 1] - 1
+        actions = 0 * last if episodes.actions is None else episodes.actions[last - ended - 1]
+        sources, targets = episodes.contexts[last - 1], episodes.contexts[last]
+        return with_endings(counts, Entries(sources, actions, targets, np.ones_like(last)))
 
     @classmethod
     def from_transitions(
@@ -77,12 +98,14 @@ class TransitionCounts(Labelled):
         actions: ArrayLike | None,
         next_contexts: ArrayLike,
         counts: ArrayLike | None = None,
+        terminated: ArrayLike | None = None,
         *,
         terminal_contexts: Any = None,
     ) -> "TransitionCounts":
         """Sum transitions given as columns of ids. Each occurred `counts` times, or once.
 
-        `terminal_contexts` has the ids that end an episode.
+        `terminated` flags the rows whose transitions ended their episodes for good, and
+        `terminal_contexts` has the ids that always end one.
         """
         source_ids, sources = vocabulary.encode("contexts", contexts)
         target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
@@ -95,6 +118,7 @@ class TransitionCounts(Labelled):
             actions=codes,
             targets=vocabulary.lookup(context_ids, "next_contexts", target_ids)[targets],
             counts=np.ones(sources.shape, np.int64) if counts is None else counts,
+            terminated=terminated,
             context_ids=context_ids,
             action_ids=action_ids if len(action_ids) else np.zeros(1, np.int64),
             terminal_contexts=terminal_contexts,
@@ -164,30 +188,39 @@ class TransitionCounts(Labelled):
         """
         test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(random_state)
-        ids = self.context_ids, self.action_ids
+        ids, ended = (self.context_ids, self.action_ids), marked_endings(self)
         train, starts = stacked_of(self, *ids)
-        test = train.copy()
-        test.data, test_starts = (
-            rng.binomial(train.data, test_size),
-            rng.binomial(starts, test_size),
+        test, places = train.copy(), _places(self, ended)
+        test.data[places] -= ended.counts
+        test.data, test_starts, test_endings = (
+            rng.binomial(whole, test_size) for whole in (test.data, starts, ended.counts)
         )
+        test.data[places] += test_endings
         train.data -= test.data
+
+        def part(stacked: sp.csr_array, starts: Ints, endings: Ints) -> TransitionCounts:
+            counts = counts_from_stacked(stacked, starts, *ids, self.terminal_contexts)
+            return with_endings(counts, ended._replace(counts=endings))
+
         return (
-            counts_from_stacked(train, starts - test_starts, *ids, self.terminal_contexts),
-            counts_from_stacked(test, test_starts, *ids, self.terminal_contexts),
+            part(train, starts - test_starts, ended.counts - test_endings),
+            part(test, test_starts, test_endings),
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each distinct transition: context, action, next_context and count."""
-        sources, actions, targets, counts = entries_of(self)
-        return pd.DataFrame(
-            {
-                "context": self.context_ids[sources],
-                "action": self.action_ids[actions],
-                "next_context": self.context_ids[targets],
-                "count": counts.astype(np.int64),
-            }
-        )
+        """Return a row for each distinct transition: context, action, next_context and count.
+
+        If any ended an episode for good, the column terminated flags those, in rows of their own.
+        """
+        (sources, actions, targets, counts), terminated = flagged_entries(self)
+        terminated |= np.isin(targets, terminals_of(self))
+        columns = {
+            "context": self.context_ids[sources],
+            "action": self.action_ids[actions],
+            "next_context": self.context_ids[targets],
+            "count": counts.astype(np.int64),
+        }
+        return pd.DataFrame(columns | ({"terminated": terminated} if terminated.any() else {}))
 
     def __add__(self, other: "TransitionCounts") -> "TransitionCounts":
         if not isinstance(other, TransitionCounts):
@@ -200,8 +233,16 @@ class TransitionCounts(Labelled):
         if self.n_transitions + other.n_transitions >= 2**62:
             raise ValueError("Cannot merge counts whose total reaches 2^62.")
         (ours, our_starts), (theirs, their_starts) = stacked_of(self, *ids), stacked_of(other, *ids)
-        terminal = [*self.terminal_contexts, *other.terminal_contexts]
-        return counts_from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
+        # A context that is terminal in one log may be left in the other. Its endings still hold.
+        terminal = [
+            name
+            for part, rest in ((self, other), (other, self))
+            if len(part.terminal_contexts)
+            for name in np.setdiff1d(part.terminal_contexts, _left_contexts(rest))
+        ]
+        total = counts_from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
+        ended = [_recoded(all_endings(part), part, total) for part in (self, other)]
+        return with_endings(total, Entries._make(np.hstack(ended)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TransitionCounts):
@@ -230,7 +271,7 @@ def counts_from_edges(
         action_ids=action_ids,
         terminal_contexts=terminal,
     )
-    return result
+    return without_endings(result)
 
 
 def counts_from_stacked(
@@ -246,14 +287,19 @@ def counts_from_stacked(
         actions.astype(np.uint16),
         stacked.data.astype(count_type(stacked.data.max(initial=0))),
     )
+    codes = _check_terminals(edges, context_ids, terminal)
+    return counts_from_edges(edges, starts, context_ids, action_ids, context_ids[codes])
+
+
+def _check_terminals(edges: Edges, context_ids: Array, terminal: Any) -> Ints:
     codes = vocabulary.terminal_codes(context_ids, terminal)
     for code in codes:
-        if (targets[edges[0][code] : edges[0][code + 1]] != code).any():
+        if (edges[1][edges[0][code] : edges[0][code + 1]] != code).any():
             raise ValueError(
                 f"Transitions leave the terminal context {context_ids[code]}. Remove them, or "
                 "leave that context out of terminal_contexts."
             )
-    return counts_from_edges(edges, starts, context_ids, action_ids, context_ids[codes])
+    return codes
 
 
 def counts_from_codes(
@@ -264,10 +310,11 @@ def counts_from_codes(
     counts: ArrayLike,
     context_ids: Array,
     action_ids: Array,
+    terminated: ArrayLike | None = None,
     starts: ArrayLike | None = None,
     terminal_contexts: Any = None,
 ) -> TransitionCounts:
-    """Check and sum rows of codes, as `entries_of` returns them."""
+    """Check and sum rows of codes, as `flagged_entries` returns them."""
     context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
     action_ids = vocabulary.check_vocabulary("action_ids", action_ids)
     n_contexts, n_actions = len(context_ids), len(action_ids)
@@ -283,7 +330,48 @@ def counts_from_codes(
     columns = actions.astype(np.int64) * n_contexts + targets
     shape = n_contexts, n_actions * n_contexts
     stacked = sp.csr_array((tallies, (sources, columns)), shape=shape)
-    return counts_from_stacked(stacked, firsts, context_ids, action_ids, terminal_contexts)
+    result = counts_from_stacked(stacked, firsts, context_ids, action_ids, terminal_contexts)
+    if terminated is None:
+        return result
+    flags = check_codes("terminated", terminated, 2).astype(bool)
+    check_shape("terminated", flags, (sources.size,), meaning="as long as contexts")
+    return with_endings(result, Entries(sources, actions, targets, tallies).take(flags))
+
+
+def with_endings(counts: TransitionCounts, ended: Entries) -> TransitionCounts:
+    """Return counts in which `ended`, which are some of their transitions, ended their episodes.
+
+    Reaching a terminal context always does, so such transitions need no mark and get none.
+    """
+    ended = ended.take((ended.counts > 0) & ~np.isin(ended.targets, terminals_of(counts)))
+    shape = counts.n_contexts or 1, counts.n_actions, counts.n_contexts or 1
+    cells, rows = np.unique(np.ravel_multi_index(ended[:3], shape), return_inverse=True)
+    sums = np.zeros(len(cells), np.int64)
+    np.add.at(sums, rows, ended.counts)
+    return _replaced(counts, _endings=np.stack([*np.unravel_index(cells, shape), sums]))
+
+
+def without_endings(counts: TransitionCounts) -> TransitionCounts:
+    """Return the same transitions, of which only those to a terminal context end an episode."""
+    return _replaced(counts, _endings=np.empty((4, 0), np.int64))
+
+
+def with_starts(counts: TransitionCounts, starts: Ints) -> TransitionCounts:
+    """Return the same transitions with other first contexts."""
+    return _replaced(counts, starts=starts)
+
+
+def with_terminal_contexts(counts: TransitionCounts, terminal_contexts: Any) -> TransitionCounts:
+    """Return counts with other terminal contexts. Episodes that had ended still do."""
+    codes = _check_terminals(edges_of(counts), counts.context_ids, terminal_contexts)
+    result = _replaced(counts, terminal_contexts=counts.context_ids[codes])
+    return with_endings(result, all_endings(counts))
+
+
+def _replaced(counts: TransitionCounts, **changes: Any) -> TransitionCounts:
+    result = object.__new__(TransitionCounts)
+    result._set(**(vars(counts) | changes))
+    return result
 
 
 def edges_of(counts: TransitionCounts) -> Edges:
@@ -291,10 +379,62 @@ def edges_of(counts: TransitionCounts) -> Edges:
     return counts._indptr, counts._targets, counts._actions, counts._counts
 
 
-def entries_of(counts: TransitionCounts) -> tuple[Ints, Ints, Ints, Ints]:
+def entries_of(counts: TransitionCounts) -> Entries:
     """Return the context, action and next context codes and the count of each entry."""
     sources = np.repeat(np.arange(counts.n_contexts, dtype=np.int32), np.diff(counts._indptr))
-    return sources, counts._actions.astype(np.int32), counts._targets, counts._counts
+    return Entries(sources, counts._actions.astype(np.int32), counts._targets, counts._counts)
+
+
+def marked_endings(counts: TransitionCounts) -> Entries:
+    """Return the transitions that ended an episode in a context that is not terminal."""
+    return Entries._make(counts._endings)
+
+
+def all_endings(counts: TransitionCounts) -> Entries:
+    """Return the transitions that ended an episode, in a terminal context or any other."""
+    if not len(counts.terminal_contexts):
+        return marked_endings(counts)
+    entries = entries_of(counts)
+    absorbed = entries.take(np.isin(entries.targets, terminals_of(counts)))
+    return Entries._make(np.hstack([counts._endings, absorbed]))
+
+
+def flagged_entries(counts: TransitionCounts) -> tuple[Entries, Bools]:
+    """Return the entries and which are `marked_endings`, with two rows for one that varies."""
+    entries, ended = entries_of(counts), marked_endings(counts)
+    flags = np.zeros(len(entries.counts), dtype=bool)
+    if not len(ended.counts):
+        return entries, flags
+    places, going = _places(counts, ended), entries.counts.copy()
+    going[places] -= ended.counts
+    rows = zip(entries._replace(counts=going), ended, strict=True)
+    entries = Entries._make(np.insert(column, places + 1, added) for column, added in rows)
+    kept = entries.counts > 0
+    return entries.take(kept), np.insert(flags, places + 1, True)[kept]
+
+
+def _places(counts: TransitionCounts, some: Entries) -> Ints:
+    """Return where some of the counts' transitions stand among `entries_of`."""
+    if not len(some.counts):
+        return np.empty(0, np.int64)
+    shape = counts.n_contexts, counts.n_actions, counts.n_contexts
+    cells, wanted = (np.ravel_multi_index(rows[:3], shape) for rows in (entries_of(counts), some))
+    return np.searchsorted(cells, wanted)
+
+
+def _recoded(entries: Entries, counts: TransitionCounts, larger: TransitionCounts) -> Entries:
+    """Return entries of `counts` in the codes of counts that have all their ids."""
+    contexts = vocabulary.lookup(larger.context_ids, "context_ids", counts.context_ids)
+    actions = vocabulary.lookup(larger.action_ids, "action_ids", counts.action_ids)
+    sources, chosen, targets, repeats = entries
+    return Entries(contexts[sources], actions[chosen], contexts[targets], repeats)
+
+
+def _left_contexts(counts: TransitionCounts) -> Array:
+    """Return the ids, other than terminal ones, from which some transition starts."""
+    left = np.diff(counts._indptr) > 0
+    left[terminals_of(counts)] = False
+    return counts.context_ids[left]
 
 
 def stacked_of(

@@ -213,7 +213,7 @@ def _count(source: Any, options: ReadOptions, chunk_size: int, progress: bool) -
                     yield replace(table, text=text)
                     advance(len(table))
 
-            total = add_all(tally_piece(table, options.gaps) for table in tables())
+            total = add_all(tally_piece(table, options) for table in tables())
         return finish(total, options)
 
     return with_one_kind_of_id(count)

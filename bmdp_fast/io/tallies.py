@@ -18,12 +18,11 @@ from bmdp_fast._kernels.types import Array
 from bmdp_fast.data.counts import (
     TransitionCounts,
     counts_from_codes,
-    counts_from_edges,
-    counts_from_stacked,
     edges_of,
-    stacked_of,
+    with_starts,
+    with_terminal_contexts,
 )
-from bmdp_fast.data.episodes import episodes_from_codes
+from bmdp_fast.data.episodes import endings_of, episodes_from_codes
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import ReadOptions, option
 from bmdp_fast.tables.rows import (
@@ -89,16 +88,12 @@ def _count_linked(table: Table, linked: Array) -> TransitionCounts | None:
     never = np.zeros(len(table), dtype=bool)
     fields = chain_rows(table.without("next_context"), Links(linked, never, never), [])
     counts = TransitionCounts.from_episodes(episodes_from_codes(**fields))
-    return _with_starts(counts, np.zeros_like(counts.starts))
+    return with_starts(counts, np.zeros_like(counts.starts))
 
 
-def _with_starts(counts: TransitionCounts, starts: Array) -> TransitionCounts:
-    ids = counts.context_ids, counts.action_ids, counts.terminal_contexts
-    return counts_from_edges(edges_of(counts), starts, *ids)
-
-
-def tally_piece(table: Table, gaps: str) -> Tally:
+def tally_piece(table: Table, options: ReadOptions) -> Tally:
     """Count one piece, whose rows are numbered."""
+    gaps = options.gaps
     if "next_context" in table:
         table = table if (whole := whole_transitions(table, gaps)).all() else table.take(whole)
         if are_loose(table):
@@ -106,6 +101,9 @@ def tally_piece(table: Table, gaps: str) -> Tally:
     ordered = sort_rows(table, gaps)
     # Whatever does not link here ends a run, and `finish` judges it.
     table, linked = ordered.table, plain_links(ordered, gaps)
+    if "next_context" not in table and (options.terminated or "terminal" in table):
+        # Only `finish` can tell a step that ends an episode for good, so it gets those that may.
+        linked &= np.roll(linked if options.terminated else ~table.flags("terminal"), -1)
     reached = np.roll(linked, 1)
     marks = (_OPENS * (linked & ~reached) + _CLOSES * (reached & ~linked)).astype(np.int8)
     ends = table.adding(mark=marks).extract(np.flatnonzero(~(linked & reached)))
@@ -138,6 +136,7 @@ def _tally_loose(table: Table, gaps: str) -> Tally:
         actions=actions,
         targets=codes[len(table) :],
         counts=repeats,
+        terminated=table.flags("terminal"),
         context_ids=context_ids,
         action_ids=action_ids,
     )
@@ -220,6 +219,7 @@ def finish(total: Tally, options: ReadOptions) -> TransitionCounts:
         actions=actions,
         targets=targets,
         counts=np.ones(len(sources), np.int64),
+        terminated=endings_of(episodes)[real],
         context_ids=episodes.context_ids,
         action_ids=episodes.action_ids,
         starts=np.bincount(firsts, minlength=episodes.n_contexts),
@@ -237,7 +237,7 @@ def _finish_loose(
         ids, firsts = ordered.table.ids("context", rows=np.append(True, ~ordered.same))
         codes = vocabulary.lookup(counts.context_ids, "context", ids)[firsts]
         starts = np.bincount(codes, minlength=counts.n_contexts)
-        counts = _with_starts(counts, starts)
+        counts = with_starts(counts, starts)
     if (declared := options.terminal_contexts) is None:
         flagged = ends.ids("context", "next_context", rows=(slice(0), ends.flags("terminal")))[0]
         declared = np.setdiff1d(flagged, inner) if len(flagged) else None
@@ -249,8 +249,7 @@ def with_terminals(counts: TransitionCounts, declared: Any) -> TransitionCounts:
     warn_of_ids(counts.context_ids, counts.action_ids)
     if declared is None or not len(terminal := spell_like(counts.context_ids, declared)):
         return counts
-    ids = counts.context_ids, counts.action_ids
-    return counts_from_stacked(*stacked_of(counts, *ids), *ids, terminal)
+    return with_terminal_contexts(counts, terminal)
 
 
 def with_one_kind_of_id(count: Callable[[frozenset[str]], Counted]) -> Counted:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import check_distributions, check_range, check_shape
-from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, entries_of
+from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, flagged_entries
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.trajectories import Trajectories, continuous_actions, trajectories_from_rows
@@ -87,11 +87,23 @@ TRAJECTORIES = Record(
     lambda log: {"actions": continuous_actions(log), "_columns": None},
 )
 
+
+def _counts_parts(value: TransitionCounts) -> dict[str, Any]:
+    entries, terminated = flagged_entries(value)
+    return entries._asdict() | {"terminated": terminated if terminated.any() else None}
+
+
 COUNTS = Record(
     TransitionCounts,
-    {**IDS, **ENTRIES, "counts": counts("entries"), "starts": counts("n")},
+    {
+        **IDS,
+        **ENTRIES,
+        "counts": counts("entries"),
+        "starts": counts("n"),
+        "terminated": Added(3, Maybe(Numbers(np.bool_, "entries"))),
+    },
     lambda _, values: counts_from_codes(**values),
-    lambda value: dict(zip([*ENTRIES, "counts"], entries_of(value), strict=True)),
+    _counts_parts,
 )
 
 BLOCK_MDP = Record(

@@ -101,7 +101,7 @@ def tally_file(
     if (first := next(tables, None)) is None:
         return None
     return add_all(
-        tally_piece(replace(table, text=text), options.gaps) for table in chain([first], tables)
+        tally_piece(replace(table, text=text), options) for table in chain([first], tables)
     )
 
 
@@ -124,7 +124,7 @@ def tally_partition(
     table = memory_table(frame, options.schema, Source(partition_name(number, None), number))
     numbered = number_rows(table, options)
     shape = Shape(len(table) if "episode" in table else len(frame), numbered.made - table.made)
-    return tally_piece(numbered, options.gaps) if len(table) else None, shape
+    return tally_piece(numbered, options) if len(table) else None, shape
 
 
 def continued(ends: Table, shape: Shape, first: int) -> Table:
