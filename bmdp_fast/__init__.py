@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from bmdp_fast.encoding.discretizers import KMeansDiscretizer as KMeansDiscretizer
     from bmdp_fast.encoding.discretizers import QuantileDiscretizer as QuantileDiscretizer
     from bmdp_fast.encoding.temporal import TemporalEncoder as TemporalEncoder
+    from bmdp_fast.evaluation.checked_plans import plan as plan
+    from bmdp_fast.evaluation.checked_plans import plan_many as plan_many
+    from bmdp_fast.evaluation.estimates import estimate_value as estimate_value
     from bmdp_fast.experiments.sweep import sweep as sweep
     from bmdp_fast.io.readers import read_counts as read_counts
     from bmdp_fast.io.readers import read_episodes as read_episodes
@@ -38,10 +41,7 @@ if TYPE_CHECKING:
     from bmdp_fast.models.tabular_mdp import TabularMDP as TabularMDP
     from bmdp_fast.persistence import load as load
     from bmdp_fast.persistence import save as save
-    from bmdp_fast.planning.estimates import estimate_value as estimate_value
     from bmdp_fast.planning.planner import evaluate_policy as evaluate_policy
-    from bmdp_fast.planning.planner import plan as plan
-    from bmdp_fast.planning.planner import plan_many as plan_many
     from bmdp_fast.shaping.pamc import PAMC as PAMC
     from bmdp_fast.shaping.relabel import relabel_rewards as relabel_rewards
 
@@ -63,14 +63,14 @@ _HOMES = {
     "Trajectories": "data.trajectories",
     "TransitionCounts": "data.counts",
     "audit_rewards": "completion.audit",
-    "estimate_value": "planning.estimates",
+    "estimate_value": "evaluation.estimates",
     "evaluate_policy": "planning.planner",
     "explore": "learning.online.exploration",
     "learn_policy": "learning.offline.policy",
     "load": "persistence",
     "misclassification_rate": "decoding.matching",
-    "plan": "planning.planner",
-    "plan_many": "planning.planner",
+    "plan": "evaluation.checked_plans",
+    "plan_many": "evaluation.checked_plans",
     "read_counts": "io.readers",
     "read_episodes": "io.readers",
     "read_trajectories": "io.readers",

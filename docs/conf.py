@@ -14,7 +14,7 @@ RESULTS = (
     "learning.learned.LearnedPolicy",
     "learning.online.agent.OnlineResult",
     "planning.plans.Plan",
-    "planning.estimates.ValueEstimate",
+    "evaluation.estimates.ValueEstimate",
     "decoding.check.ModelCheck",
     "completion.audit.RewardAudit",
 )

@@ -15,6 +15,7 @@ For logs and models:
 - `smoothing` looks transitions up in the tables of a smoothed model.
 - `planning` does one Bellman backup.
 - `trees` sends rows down decision trees.
+- `moments` multiplies the sparse bases of fitted Q evaluation.
 - `gram` has the product that an iterative SVD repeats.
 
 For decoding:
@@ -55,6 +56,7 @@ __all__ = [
     "logistic",
     "merging",
     "mixing",
+    "moments",
     "planning",
     "propagation",
     "ranking",

@@ -16,6 +16,7 @@ from bmdp_fast.data.trajectories import CHUNK, Trajectories
 RARE = 0.01  # Expected occurrences below which a repeat is taken for a copy.
 DECIMALS = 4  # A reward with no more than these may be a price or a count, which do recur.
 MIN_MEASUREMENTS = 30  # Fewer different values may be all that there are.
+MAX_REMEMBERED = 256  # Episodes in a fingerprint. They show an overlap of about 1% of a log.
 
 Log = Episodes | Trajectories
 
@@ -34,6 +35,13 @@ def copy_groups(log: Log) -> Ints:
     numbers = np.empty(len(log), np.int64)
     numbers[order] = np.cumsum(~repeats) - 1
     return numbers
+
+
+def fingerprint(log: Log) -> Ints:
+    """Return a hash of the whole log, and then those of some of its distinctive episodes."""
+    hashes = episode_hashes(log)
+    some = np.unique(hashes[distinctive(log, hashes)])[:MAX_REMEMBERED]
+    return np.concatenate([hashes.sum(keepdims=True), some]).view(np.int64)
 
 
 def episode_hashes(log: Log) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Bools, Ints
 from bmdp_fast.data.counts import TransitionCounts
-from bmdp_fast.data.episodes import Episodes, content_order, independent_draws, revised
+from bmdp_fast.data.episodes import Episodes, content_order, revised
 
 MIN_PIECES = 100  # Long episodes are cut, so that any share can be held out to within about 1%.
 
@@ -51,12 +51,6 @@ def pieces_of(episodes: Episodes) -> Episodes:
     return pieces[content_order(pieces)]
 
 
-def shuffled_pieces(episodes: Episodes, rng: np.random.Generator) -> Episodes:
-    """Cut any episode that is over a hundredth of the log, and put the pieces in random order."""
-    pieces = cut(episodes, max(episodes.n_transitions // MIN_PIECES, 1))
-    return pieces[np.argsort(independent_draws(pieces, rng))]
-
-
 def split_pieces(
     episodes: Episodes, test_size: float, rng: np.random.Generator
 ) -> tuple[Episodes, Episodes]:
@@ -78,13 +72,6 @@ def split_counts(
     if not train.n_transitions or not test.n_transitions:
         raise ValueError(f"{counts.n_transitions} transitions are too few to hold some out.")
     return train, test
-
-
-def fold_slices(n_pieces: int, test_size: float) -> list[slice]:
-    """Return disjoint runs of shuffled pieces, each a share `test_size` of them but never all."""
-    shares = test_size * np.arange(min(int(1 / test_size + 1e-9), n_pieces) + 1)
-    bounds = np.round(n_pieces * shares).astype(int).tolist()
-    return [slice(*ends) for ends in pairwise(bounds) if 0 < ends[1] - ends[0] < n_pieces]
 
 
 def cut(episodes: Episodes, size: int) -> Episodes:

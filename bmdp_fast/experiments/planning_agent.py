@@ -12,10 +12,10 @@ import numpy as np
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import check_choice
 from bmdp_fast.completion.propensities.shares import observation_chance
+from bmdp_fast.evaluation.checked_plans import plan
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.generators import dirichlet_mdp
 from bmdp_fast.models.occupancy import occupancy
-from bmdp_fast.planning.planner import plan
 from bmdp_fast.shaping.pamc import PAMC
 
 TASKS = ("rank 3", "full rank", "spikes", "low overlap", "drift")

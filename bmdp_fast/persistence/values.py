@@ -10,6 +10,7 @@ from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, flagged_e
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.trajectories import Trajectories, continuous_actions, trajectories_from_rows
+from bmdp_fast.evaluation.estimates import ValueEstimate
 from bmdp_fast.learning.offline.learned import LearnedPolicy
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
@@ -35,7 +36,6 @@ from bmdp_fast.persistence.fields import (
     counts,
     floats,
 )
-from bmdp_fast.planning.estimates import ValueEstimate
 from bmdp_fast.planning.plans import Plan
 from bmdp_fast.tables.ids import terminal_codes
 
@@ -230,9 +230,26 @@ PLAN = Record(
             ("_low", "_high", "unsupported_share", "endless_share", "rounding_loss"),
             Added(2, Maybe(REAL)),
         ),
+        **dict.fromkeys(("_gain_low", "_gain_high"), Added(3, Maybe(REAL))),
+        "_source": Added(3, Maybe(Numbers(np.int64, "hashes+1"))),
     },
     _build_plan,
 )
+
+
+def _build_estimate(owner: Any, values: dict[str, Any]) -> Any:
+    interval, gains = (
+        (values.pop(f"{part}low"), values.pop(f"{part}high")) for part in ("", "gain_")
+    )
+    if None in gains:  # Format 2 took the behaviour's value as exact.
+        gains = interval[0] - values["logged_value"], interval[1] - values["logged_value"]
+    return owner(interval=interval, gain_interval=gains, **values)
+
+
+def _estimate_parts(estimate: Any) -> dict[str, float]:
+    ends = *estimate.interval, *estimate.gain_interval
+    return dict(zip(("low", "high", "gain_low", "gain_high"), ends, strict=True))
+
 
 VALUE_ESTIMATE = Record(
     ValueEstimate,
@@ -241,9 +258,12 @@ VALUE_ESTIMATE = Record(
         **dict.fromkeys(("importance_sampling", "effective_episodes", "unsupported_share"), REAL),
         "horizon": Maybe(COUNT),
         "discount": Scalar(float, 0, 1),
+        **dict.fromkeys(("gain_low", "gain_high"), Added(3, REAL)),
+        "baseline_value": Added(3, Maybe(REAL)),
+        "note": Added(3, TEXT, ""),
     },
-    lambda owner, values: owner(interval=(values.pop("low"), values.pop("high")), **values),
-    lambda estimate: dict(zip(("low", "high"), estimate.interval, strict=True)),
+    _build_estimate,
+    _estimate_parts,
 )
 
 

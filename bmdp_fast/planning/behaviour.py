@@ -12,7 +12,6 @@ from bmdp_fast.models.smoothing import Pooled, indicator
 STRENGTHS = 4.0 ** np.arange(-5, 8)  # Imaginary observations in a prior; the best is taken.
 MAX_TUNING = 100_000  # Cells that choose a strength.
 AVOIDED = 0.05  # A chance this far below the usual one is no chance.
-CONTRADICTION = 4.0  # Standard deviations.
 SPLIT_ROUNDS = 5
 MIN_TRIALS = 10  # Of an action by a group of contexts, before it can be called like another group.
 
@@ -33,23 +32,6 @@ def logged_behaviour(model: SmoothedMDP) -> Floats:
     strength = STRENGTHS[::-1][np.argmax(np.round(left_out, 6))]  # A tie favours the state.
     prior = (strength * by_state / totals[:, None])[model.decoding]
     return (tries + prior) / (visits + strength)[:, None]
-
-
-def reconciled(steps: Steps) -> Steps:
-    """Rescale logged probabilities in the cells whose counts contradict them.
-
-    The inverse probabilities of a cell should add up to its context's visits. They do not if, say,
-    two deterministic policies were pooled, and each logged a probability of one.
-    """
-    if np.isnan(steps.probabilities).all():
-        return steps
-    cells, weights = (steps.sources, steps.actions), np.nan_to_num(1 / steps.probabilities)
-    shape = int(steps.sources.max()) + 1, int(steps.actions.max()) + 1
-    sums, variances = (tally(*cells, terms, shape) for terms in (weights, weights * (weights - 1)))
-    visits = np.bincount(steps.sources, weights > 0)[:, None]
-    wrong = np.abs(sums - visits) > CONTRADICTION * np.sqrt(variances)
-    scales = np.where(wrong, sums / np.maximum(visits, 1), 1)
-    return steps._replace(probabilities=steps.probabilities * scales[cells])
 
 
 def reveal_odds(model: SmoothedMDP, steps: Steps) -> Floats | None:

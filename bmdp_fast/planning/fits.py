@@ -7,7 +7,6 @@ from bmdp_fast.data.steps import Steps
 from bmdp_fast.models.dynamics import Dynamics, dynamics_of
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP
 from bmdp_fast.planning.behaviour import logged_behaviour, reveal_odds
-from bmdp_fast.planning.bellman import returns
 from bmdp_fast.planning.objective import Objective
 from bmdp_fast.planning.rewards import StepRewards, TableFit, fit_rewards
 from bmdp_fast.planning.support import backing
@@ -35,10 +34,6 @@ class Fit(NamedTuple):
     behaviour: Floats
     support: Floats
     revealed: Floats | None = None
-
-    def logged_value(self) -> float:
-        """Return the value of the logged behaviour from the start."""
-        return returns(self.dynamics, self.objective, self.behaviour[None])[0]
 
 
 def fit_task(model: SmoothedMDP, steps: Steps, task: Task, fit_table: TableFit) -> Fit:

@@ -24,7 +24,8 @@ from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 from bmdp_fast.tables.ids import preview
 
 MAX_DISCOUNT = 1 - 1e-9  # Beyond it, rounding decides between actions.
-TERMINAL_DISCOUNT = 0.999
+TERMINAL_DISCOUNT = 0.999  # Where only some episodes end, the whole return may be infinite.
+MAX_LOG_HORIZON = 10_000  # A value from a log takes a pass over the log for each step.
 
 
 def check_criterion(horizon: Any, discount: Any, *, ends: bool) -> tuple[int | None, float]:
@@ -47,8 +48,22 @@ def log_criterion(log: Episodes, horizon: Any, discount: Any) -> tuple[int | Non
     """Check a criterion for a log. The default looks as far ahead as its episodes go."""
     ends = bool(len(log.terminal_contexts) or log.terminated.any())
     if horizon is None and discount is None:
-        discount = TERMINAL_DISCOUNT if ends else max(1 - len(log) / max(log.n_transitions, 1), 0)
-    return check_criterion(horizon, discount, ends=ends)
+        if log.terminated[log.lengths > 1].all():
+            discount = 1.0
+        else:
+            discount = TERMINAL_DISCOUNT if ends else max(1 - len(log) / log.n_transitions, 0)
+    horizon, discount = check_criterion(horizon, discount, ends=ends)
+    if (horizon or 0) > MAX_LOG_HORIZON:
+        raise ValueError(
+            f"horizon={horizon:,} is past the limit of {MAX_LOG_HORIZON:,} for values from a log. "
+            f"To look about that far ahead, pass discount={1 - 1 / (horizon or 1):.12g} instead."
+        )
+    return horizon, discount
+
+
+def effective_discount(horizon: int | None, discount: float) -> float:
+    """Return the discount that the arithmetic uses, which without a horizon is below 1."""
+    return min(discount, MAX_DISCOUNT) if horizon is None else discount
 
 
 def can_end(model: Model) -> bool:
@@ -74,7 +89,7 @@ class Objective:
         self, model: Model, rewards: Any, horizon: Any, discount: Any, available: Any = None
     ) -> None:
         self.horizon, self.asked = check_criterion(horizon, discount, ends=can_end(model))
-        self.discount = min(self.asked, MAX_DISCOUNT) if self.horizon is None else self.asked
+        self.discount = effective_discount(self.horizon, self.asked)
         self.model, self.mask = model, check_available(model, available)
         array = _as_array(model, rewards)
         shape = model.n_contexts, model.n_actions

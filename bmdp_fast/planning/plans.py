@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,6 @@ from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.notebook import Bundle, bundle
 from bmdp_fast.models.dynamics import Dynamics
 from bmdp_fast.planning.bellman import Optimum, endless_share, returns, step_decisions
-from bmdp_fast.planning.held_out import Verdict
 from bmdp_fast.planning.objective import Objective, can_end
 from bmdp_fast.planning.support import Support
 from bmdp_fast.tables.ids import as_contexts, lookup_known, terminal_codes
@@ -27,6 +26,26 @@ MAX_MISFIT = 0.1  # Nats per transition.
 MAX_ROUNDING_LOSS = 0.1
 MAX_UNSUPPORTED = 0.05  # Of the decisions.
 MAX_ENDLESS = 0.01  # Of the episodes.
+
+
+class Assessment(NamedTuple):
+    """What a log says of a policy. `ValueEstimate` describes the fields that it shares.
+
+    `reach` is the share of the policy's decisions that importance sampling can follow.
+    """
+
+    value: float
+    error: float
+    interval: tuple[float, float]
+    gain: float
+    gain_error: float
+    gain_interval: tuple[float, float]
+    logged_value: float
+    unsupported_share: float
+    reach: float
+    model_based: float
+    importance_sampling: float
+    effective_episodes: float
 
 
 class Plan(Frozen):
@@ -93,6 +112,9 @@ class Plan(Frozen):
     rounding_loss: float | None
     _low: float | None
     _high: float | None
+    _gain_low: float | None
+    _gain_high: float | None
+    _source: Ints | None  # The `fingerprint` of the log that it was learned from.
     _groups: Ints | None
     _own_counts: Ints | None  # [x, a]
     _pooled_counts: Ints | None  # [group, a]
@@ -132,23 +154,35 @@ class Plan(Frozen):
         return self.held_out_value - margin, self.held_out_value + margin
 
     @property
+    def gain_interval(self) -> tuple[float, float] | None:
+        """After that check, a 95% interval for the policy's value less the logged behaviour's.
+
+        Both are estimated on the same episodes, so luck that they share cancels.
+        """
+        if self._gain_low is not None and self._gain_high is not None:
+            return self._gain_low, self._gain_high
+        if (interval := self.held_out_interval) is None or self.logged_value is None:
+            return None
+        return interval[0] - self.logged_value, interval[1] - self.logged_value
+
+    @property
     def doubts(self) -> list[str]:
         """Reasons to distrust `value` or the policy, as sentences."""
         return [*self._held_out_doubts(), *self._endless_doubts(), *self._rounding_doubts()]
 
     def _held_out_doubts(self) -> Iterator[str]:
         found, logged, interval = self.held_out_value, self.logged_value, self.held_out_interval
-        if found is None or logged is None or interval is None:
+        if found is None or logged is None or interval is None or self.gain_interval is None:
             return
-        low, high = interval
-        no_gain = low <= logged + ROUNDING * abs(logged) and len(self.action_ids) > 1
+        (low, high), (least, most) = interval, self.gain_interval
+        no_gain = least <= ROUNDING * abs(logged) and len(self.action_ids) > 1
         if self._overpromises():
             yield (
                 f"It promises {self.value:.4g}, but held-out episodes put the policy at "
                 f"{found:.4g} ({low:.4g} to {high:.4g}), against {logged:.4g} for the logged "
                 f"behaviour.{' So the log cannot show a gain.' * no_gain}"
             )
-        elif high < logged - ROUNDING * abs(logged):
+        elif most < -ROUNDING * abs(logged):
             yield f"The log shows a loss: the logged behaviour is worth more, at {logged:.4g}."
         elif no_gain:
             yield (
@@ -219,14 +253,15 @@ class Plan(Frozen):
         lines = [
             f"Plan for {len(self.context_ids):,} contexts and {len(self.action_ids):,} actions, "
             f"{describe_criterion(self.horizon, self.discount)}",
-            f"  promised by the model  {self.value:.4g}",
         ]
-        if (interval := self.held_out_interval) is not None:
+        found, logged, interval = self.held_out_value, self.logged_value, self.held_out_interval
+        if found is not None and logged is not None:
             lines += [
-                f"  on held-out episodes   {self.held_out_value:.4g} "
-                f"(95% interval {interval[0]:.4g} to {interval[1]:.4g})",
-                f"  the logged behaviour   {self.logged_value:.4g}",
+                f"  gain over the log      {describe_estimate(found - logged, self.gain_interval)}",
+                f"  on held-out episodes   {describe_estimate(found, interval)}",
+                f"  the logged behaviour   {logged:.4g}",
             ]
+        lines.append(f"  promised by the model  {self.value:.4g}")
         if self._pooled_counts is not None:
             first = self._pooled_counts[self._groups, np.atleast_2d(self.policy)[0]]
             first = np.delete(first, terminal_codes(self.context_ids, self.terminal_contexts))
@@ -277,6 +312,13 @@ def describe_criterion(horizon: int | None, discount: float) -> str:
     return ", ".join(parts + [f"discount {discount:.6g}"] * (discount < 1)) or "no discount"
 
 
+def describe_estimate(value: float, interval: tuple[float, float] | None) -> str:
+    """Put an estimate and its interval in words."""
+    if interval is None:
+        return f"{value:.4g}"
+    return f"{value:.4g} (95% interval {interval[0]:.4g} to {interval[1]:.4g})"
+
+
 def make_plan(
     dynamics: Dynamics,
     objective: Objective,
@@ -316,18 +358,30 @@ def make_plan(
     )
 
 
-def with_verdict(plan: Plan, verdict: Verdict, logged_value: float, misfit: float | None) -> Plan:
+def with_assessment(plan: Plan, found: Assessment, misfit: float | None = None) -> Plan:
     """Return a plan with the result of its check."""
     fields = {
-        "held_out_value": verdict.value,
-        "held_out_error": verdict.error,
-        "_low": verdict.low,
-        "_high": verdict.high,
-        "unsupported_share": verdict.unsupported_share,
-        "logged_value": logged_value,
+        "held_out_value": found.value,
+        "held_out_error": found.error,
+        "_low": found.interval[0],
+        "_high": found.interval[1],
+        "_gain_low": found.gain_interval[0],
+        "_gain_high": found.gain_interval[1],
+        "unsupported_share": found.unsupported_share,
+        "logged_value": found.logged_value,
         "misfit": misfit,
     }
     return Plan._from_fields(**vars(plan) | fields)
+
+
+def with_source(plan: Plan, fingerprint: Ints) -> Plan:
+    """Return a plan that remembers which log it was learned from."""
+    return Plan._from_fields(**vars(plan) | {"_source": fingerprint})
+
+
+def source_of(plan: Plan) -> Ints | None:
+    """Return the fingerprint of the log that a plan was learned from, if it knows one."""
+    return plan._source
 
 
 def with_rounding(plan: Plan, loss: float | None) -> Plan:

@@ -115,10 +115,21 @@ def revealed_surprises(
 
 
 class ReturnRange(NamedTuple):
-    """The least and the most that a step pays if it goes on, and if it ends. None is never."""
+    """The least and the most that a step pays if it goes on, and if it ends. None is never.
+
+    If `imagined`, every reward was the same. Such a log has not shown what can go wrong, so the
+    range allows for an ending that pays 0, or 1 where the rewards were 0.
+    """
 
     going: Floats | None
     ending: Floats | None
+    imagined: bool = False
+
+    def widened(self, gaps: Floats, values: Floats) -> Floats:
+        """Return the least and the greatest temporal difference, the imagined one included."""
+        if self.imagined and self.ending is not None:
+            gaps = np.append(gaps, self.ending - values.mean())
+        return np.array([gaps.min(initial=0), gaps.max(initial=0)])
 
     def bounds(self, discount: float, n_steps: int | None) -> Floats:
         """Return the least and the most that `n_steps` decisions can earn."""
@@ -146,4 +157,8 @@ def return_range(steps: Steps, known: Floats | None = None) -> ReturnRange:
         if len(seen) < len(rewards) and (known is not None or not len(seen)):
             seen = np.append(seen, 0 if known is None else known)
         extremes.append(np.array([seen.min(), seen.max()]) if len(seen) else None)
-    return ReturnRange(*extremes)
+    going, ending = extremes
+    paid = np.concatenate([pair for pair in extremes if pair is not None])
+    if np.ptp(paid) or known is not None:
+        return ReturnRange(going, ending)
+    return ReturnRange(going, np.sort([0, paid[0] or 1]), imagined=True)

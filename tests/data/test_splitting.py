@@ -3,7 +3,7 @@ import pytest
 
 import bmdp_fast as bf
 from bmdp_fast.data.episodes import independent_draws
-from bmdp_fast.data.splitting import cut, fold_slices, folds, pieces_of
+from bmdp_fast.data.splitting import cut, folds, pieces_of
 
 
 def test_long_episodes_are_cut_and_only_their_last_pieces_terminate():
@@ -25,9 +25,9 @@ def test_identical_episodes_draw_apart_on_request():
 
 
 def test_folds_are_disjoint_and_never_everything():
-    assert fold_slices(10, 0.2) == [slice(start, start + 2) for start in range(0, 10, 2)]
-    assert fold_slices(10, 0.4) == [slice(0, 4), slice(4, 8)]
-    assert fold_slices(1, 0.5) == []
+    assert [held.sum() for held in folds(10, 0.2, np.random.default_rng(0))] == [2] * 5
+    assert [held.sum() for held in folds(10, 0.4, np.random.default_rng(0))] == [4, 4]
+    assert not list(folds(1, 0.5, np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize(

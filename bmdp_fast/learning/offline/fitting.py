@@ -3,23 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.completion.bounds import reward_bounds
 from bmdp_fast.completion.solver.cells import group_rewards
 from bmdp_fast.completion.solver.fitting import Settings, fit_unweighted
 from bmdp_fast.completion.uncertainty.gate import learn_gate, table_priors
-from bmdp_fast.data.counts import TransitionCounts, counts_from_edges
-from bmdp_fast.data.edges import count_type
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.steps import Steps, first_contexts
 from bmdp_fast.decoding.decoder import LatentStateDecoder
-from bmdp_fast.decoding.warm import relabel
+from bmdp_fast.evaluation.transitions import Transitions
 from bmdp_fast.models.block_mdp import BlockMDP
-from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
-from bmdp_fast.models.smoothing import Weights
-from bmdp_fast.planning.behaviour import split_by_actions
 from bmdp_fast.planning.fits import Fit, Task, fit_task
 from bmdp_fast.planning.rewards import Shape
 
@@ -105,42 +99,13 @@ class Fitter:
     def __init__(
         self, log: Episodes, steps: Steps, decoder: LatentStateDecoder, task: Task, seed: int
     ) -> None:
-        self.log, self.decoder, self.task, self.initial = log, decoder, task, first_contexts(log)
-        self.labels = decoder.labels_ if decoder.has_structure_ else np.minimum(decoder.labels_, 0)
-        self.tables = reward_tables(decoder, seed)
-        model = self._model(steps.table(log.n_contexts, log.n_actions), self.labels, None)
-        self.whole = fit_task(model, steps, task, self.tables)
+        self.steps, self.task, self.tables = steps, task, reward_tables(decoder, seed)
+        self.transitions = Transitions(log, steps, first_contexts(log), decoder)
+        self.whole = fit_task(self.transitions.whole, steps, task, self.tables)
 
-    def _model(self, table: sp.csr_array, labels: Ints, weights: Weights | None) -> SmoothedMDP:
-        model = smooth(self.log, table, labels, self.initial, weights)
-        labels = split_by_actions(pooled_counts(model))
-        if labels.max() == model.decoding.max():
-            return model
-        return smooth(self.log, table, labels, self.initial, weights)
-
-    def without(self, train: Steps, held: Steps) -> Fit:
-        """Fit the steps `train`. Only a few settings, and the neighbours' labels, saw `held`."""
-        model, labels = self.whole.model, self.labels
-        table = pooled_counts(model).table - held.table(model.n_contexts, model.n_actions)
-        features = None
-        if self.decoder.has_structure_ and (moves := self._moves(table)).n_transitions:
-            # A label that has seen a transition predicts it too well.
-            labels, features = relabel(moves, labels, self.decoder.n_states_)
-            del moves
+    def without(self, held: Bools) -> Fit:
+        """Fit the steps that are not `held`, which only a few settings have then seen."""
+        model, features = self.transitions.without(self.steps.take(held))
         tables = RewardTables(features, self.tables.seed, self.tables.n_jobs, self.tables)
-        return fit_task(self._model(table, labels, model.weights), train, self.task, tables)
-
-    def _moves(self, table: sp.csr_array) -> TransitionCounts:
-        """Return the transitions of a table between two contexts. Staying put tells no state."""
-        log, sizes = self.log, np.diff(table.indptr)
-        cells = np.arange(len(sizes), dtype=np.int32)
-        kept = table.indices != np.repeat(cells // log.n_actions, sizes)
-        kept &= table.indices < log.n_contexts
-        edges = (
-            np.append(0, np.cumsum(kept))[table.indptr[:: log.n_actions]],
-            table.indices[kept].astype(np.int32, copy=False),
-            np.repeat((cells % log.n_actions).astype(np.uint16), sizes)[kept],
-            table.data[kept].astype(count_type(log.n_transitions)),
-        )
-        ids = log.context_ids, log.action_ids, log.terminal_contexts
-        return counts_from_edges(edges, np.zeros(log.n_contexts, np.int64), *ids)
+        train = self.steps.take(~held & ~np.isnan(self.steps.rewards))
+        return fit_task(model, train, self.task, tables)

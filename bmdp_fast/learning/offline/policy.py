@@ -1,7 +1,7 @@
 """From a log to a policy: decode the states, complete the rewards, plan, and check the plan."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,28 +11,37 @@ from sklearn.base import clone
 from bmdp_fast._support.arguments import check_choice, check_integer, check_number
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
+from bmdp_fast.data.copies import fingerprint
 from bmdp_fast.data.episodes import Episodes, endings_of, ends_anywhere
 from bmdp_fast.data.splitting import split_pieces
 from bmdp_fast.data.steps import steps_of
 from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
 from bmdp_fast.encoding.temporal import TemporalEncoder, describe_encoder
+from bmdp_fast.evaluation.checked_plans import plan
+from bmdp_fast.evaluation.estimates import check_log, with_endings, with_few_terminals
+from bmdp_fast.evaluation.judge import Judge
+from bmdp_fast.evaluation.policies import from_stages
 from bmdp_fast.learning.offline import summaries
 from bmdp_fast.learning.offline.fitting import Fitter, block_model, reward_tables
 from bmdp_fast.learning.offline.learned import LearnedPolicy, with_encoder
 from bmdp_fast.models.dynamics import dynamics_of
 from bmdp_fast.models.smoothed_mdp import pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights
-from bmdp_fast.planning.estimates import check_log, with_few_terminals
+from bmdp_fast.planning.bellman import returns
 from bmdp_fast.planning.fits import Task
-from bmdp_fast.planning.held_out import Fold, Verdict, judge, shuffled_steps, split_steps
 from bmdp_fast.planning.objective import check_available, log_criterion
 from bmdp_fast.planning.pessimism import Caution, cautious_plan
-from bmdp_fast.planning.planner import plan
-from bmdp_fast.planning.plans import Plan, idles, make_plan, with_verdict
-from bmdp_fast.planning.rewards import fit_rewards, return_range
+from bmdp_fast.planning.plans import (
+    Assessment,
+    Plan,
+    idles,
+    make_plan,
+    with_assessment,
+    with_source,
+)
+from bmdp_fast.planning.rewards import fit_rewards
 from bmdp_fast.planning.support import Support
-from bmdp_fast.tables.ids import preview
 
 STANDARD_ERRORS = 2.0  # A smaller promise is within the noise.
 BOLDER = (0.5, 0.25, 0.125)  # Shares of the pessimism, for a plan that it keeps from any goal.
@@ -123,8 +132,8 @@ def learn_policy(
         raise TypeError(f"encoder needs Trajectories, got {type(episodes).__name__}.")
     else:
         log = check_log(episodes, "episodes")
-    if dead_ends := "" if encoder is not None else _dead_ends(log):
-        warnings.warn(dead_ends, stacklevel=3)
+    source = fingerprint(log if encoder is None else episodes)
+    log, dead_ends = with_endings(log) if encoder is None else (log, "")
     task = Task(*log_criterion(log, horizon, discount), check_available(log, available))
 
     def decode(episodes: Episodes) -> LatentStateDecoder:
@@ -140,9 +149,10 @@ def learn_policy(
         return decoder
 
     learned = learn(log, decode, task, caution, test_size, rng)
-    if dead_ends:  # A warning shows once, and the report is what gets kept.
-        changes: dict[str, Any] = {"summary": f"{learned.summary}\nWARNING: {dead_ends}"}
-        return LearnedPolicy(**(vars(learned) | changes))
+    changes: dict[str, Any] = {"summary": f"{learned.summary}\n{dead_ends}".rstrip()}
+    learned = LearnedPolicy(
+        **(vars(learned) | changes | {"plan": with_source(learned.plan, source)})
+    )
     if encoder is None:
         return learned
     return with_encoder(learned, encoder, describe_encoder(encoder))
@@ -179,25 +189,25 @@ def _learn_smoothed(
 ) -> LearnedPolicy:
     """Plan on the whole log, and value the plan by repeating all that without each fold."""
     log = with_few_terminals(log)
-    decoder, steps = decode(log), shuffled_steps(log, rng)
+    decoder = decode(log)
+    judge = Judge(log, task.horizon, task.discount, rng, test_size=test_size, decoder=decoder)
+    steps = judge.decisions.steps
     fitter = Fitter(log, steps, decoder, task, draw_seed(rng))
-    whole, extremes = fitter.whole, return_range(steps)
+    whole = fitter.whole
     support, logged = (
         Support(pooled_counts(whole.model).tries.astype(np.int64), whole.support.astype(np.int64)),
-        whole.logged_value(),
+        returns(whole.dynamics, whole.objective, whole.behaviour[None])[0],
     )
 
     def unchecked(caution: Caution) -> Plan:
         optimum = cautious_plan(whole, caution)
         return make_plan(whole.dynamics, whole.objective, optimum, support, charged=True)
 
-    def folds(caution: Caution) -> Iterator[Fold]:
-        for train, held in split_steps(steps, test_size) if test_size else []:
-            fit = fitter.without(train, held)
-            yield Fold(fit, np.atleast_2d(cautious_plan(fit, caution).policy), held)
-
-    def check(found: Plan, caution: Caution) -> Verdict | None:
-        return judge(folds(caution), whole, np.atleast_2d(found.policy), steps, len(log), extremes)
+    def check(found: Plan, caution: Caution) -> Assessment | None:
+        fits = (fitter.without(judge.decisions.step_folds == k) for k in range(judge.n_folds))
+        policies = [from_stages(np.atleast_2d(cautious_plan(fit, caution).policy)) for fit in fits]
+        final = from_stages(np.atleast_2d(found.policy))
+        return judge.assess(policies, final=final) if policies else None
 
     found, asked, note = unchecked(caution), caution, ""
     # Charged at each step of a long way to a goal, caution can make it seem best to stay put.
@@ -207,18 +217,18 @@ def _learn_smoothed(
             found, caution = other, bolder
             break
     verdict = check(found, caution)
-    if verdict is not None and verdict.low <= logged:
+    if verdict is not None and verdict.gain_interval[0] <= 0:
         # Or it can give up most of the gain. Only the check can tell whether that gain is real.
         other = unchecked(bolder := caution._replace(pessimism=caution.pessimism / 4))
         if other.value - found.value > MATERIAL * abs(found.value - logged):
             second = check(other, bolder)
-            if second is not None and second.low > logged:
+            if second is not None and second.gain_interval[0] > 0:
                 found, verdict = other, second
-    if verdict is not None and verdict.low <= logged:
+    if verdict is not None and verdict.gain_interval[0] <= 0:
         usual = asked._replace(usual_only=True)
         near = unchecked(usual)
         within_noise = found.value - min(near.value, logged) < STANDARD_ERRORS * verdict.error
-        if verdict.high < logged or within_noise:
+        if verdict.gain_interval[1] < 0 or within_noise:
             note = (
                 "\nThe log cannot show a gain from unusual actions, so the policy stays near the "
                 "logged behaviour."
@@ -226,7 +236,7 @@ def _learn_smoothed(
             if not np.array_equal(near.policy, found.policy):
                 found, verdict = near, check(near, usual)
     if verdict is not None:
-        found = with_verdict(found, verdict, logged, None)
+        found = with_assessment(found, verdict)
     summary = summaries.smoothed(log, steps, decoder, whole.model, fitter.tables) + note
     rewards = whole.objective.rewards()
     return LearnedPolicy(found, block_model(decoder, log), rewards, summary, whole.model)
@@ -264,23 +274,6 @@ def _learn_in_blocks(
     )
     summary = summaries.blocks(log, test, steps, decoder, tables)
     return LearnedPolicy(found, blocks, rewards, summary, smoothed)
-
-
-def _dead_ends(log: Episodes) -> str:
-    """Point out contexts that end every episode that reaches them, too often for chance."""
-    sources, _, targets = log.transitions()
-    left, reached = (np.bincount(codes, minlength=log.n_contexts) for codes in (sources, targets))
-    declared = np.isin(log.context_ids, log.terminal_contexts)
-    ending = np.count_nonzero(log.lengths > 1) / log.n_transitions
-    reached -= np.bincount(targets[endings_of(log)], minlength=log.n_contexts)
-    dead = (left == 0) & (ending**reached < 1e-6 / log.n_contexts) & ~declared
-    if not dead.any():
-        return ""
-    return (
-        f"Episodes often reach {preview(log.context_ids[dead])} and never go on, but the plan "
-        "assumes that they do, so its values are wrong. If they end there for good, say so "
-        "with terminal_contexts= (--terminal)."
-    )
 
 
 def _hold_out(

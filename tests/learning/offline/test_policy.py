@@ -101,11 +101,11 @@ def test_bad_arguments(log, options, message):
         bf.learn_policy(log, **options)
 
 
-def test_undeclared_ends_get_a_warning():
+def test_undeclared_ends_are_found_and_reported():
     rng = np.random.default_rng(0)
     contexts = np.column_stack([rng.integers(5, size=(100, 4)), np.full(100, 9)])
     steps = contexts, rng.integers(2, size=(100, 4)), rng.random((100, 4))
-    with pytest.warns(UserWarning, match="often reach 9 and never go on"):
-        bf.learn_policy(bf.Episodes.from_arrays(*steps), n_states=1, random_state=0)
+    found = bf.learn_policy(bf.Episodes.from_arrays(*steps), n_states=1, random_state=0)
+    assert "reach 9 never go on" in str(found)
     declared = bf.Episodes.from_arrays(*steps, terminal_contexts=[9])
-    assert bf.learn_policy(declared, n_states=1, random_state=0).plan.value < 4
+    assert found.plan.value == bf.learn_policy(declared, n_states=1, random_state=0).plan.value < 4

@@ -189,10 +189,9 @@ def test_a_bolder_plan_is_taken_if_the_check_shows_its_gain():
 
 def test_forgotten_endings_reach_the_report():
     frame = collect_episodes(gym.make("FrozenLake-v1"), 300, random_state=0).to_frame()
-    with pytest.warns(UserWarning, match="never go on"):
-        learned = bf.learn_policy(
-            frame[["episode", "context", "action", "reward"]], test_size=0, random_state=0
-        )
+    steps = frame[["episode", "context", "action", "reward"]]
+    learned = bf.learn_policy(steps, test_size=0, random_state=0)
+    assert learned.plan.value < 1
     assert "never go on" in str(learned)
 
 

@@ -1,0 +1,199 @@
+"""Three doubly robust estimates of a value, and one interval that covers their disagreement.
+
+Each is a model's value plus a weighted sum of held-out temporal differences, r + V(y) - Q(x, a),
+so each is right if either the model's values or its own weights are.
+
+- The *marginal* weights are the model's: how much more often the policy takes each decision than
+  the log does. They are steady, but trust that the context is all that matters.
+- The *per-decision* weights are products of importance ratios from the start of the episode. They
+  need no model, and reach only the steps at which enough episodes still follow the policy.
+- The *recent* weights are products of the last few ratios. They reach every logged step, and trust
+  only that earlier actions are forgotten.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast.evaluation.decisions import Decisions, running_sums
+from bmdp_fast.evaluation.valuation import UNSEEN_OUTCOMES, Valuation
+
+TAIL = 0.025  # The chance of missing on each side.
+MIN_EPISODES = 3  # Fewer have no spread to speak of.
+ENOUGH_EPISODES = 10  # Effective ones, below which a weighted mean says little of its own error.
+SIGNIFICANT = 2.0  # Standard errors by which estimates must differ before the steadier one yields.
+
+
+class Estimates(NamedTuple):
+    """Estimates of one quantity, the marginal one first.
+
+    Attributes
+    ----------
+    values : the estimates.
+    terms : [estimate, held-out decision], what each decision adds to each one's error.
+    surprises, charges : how far each end reaches for outcomes not seen, and for lack of data.
+    """
+
+    values: Floats
+    terms: Floats
+    surprises: Floats
+    charges: Floats
+
+    def less(self, other: "Estimates") -> "Estimates":
+        """Return the estimates of the difference, paired decision by decision."""
+        return Estimates(
+            self.values - other.values,
+            self.terms - other.terms,
+            np.hypot(self.surprises, other.surprises[::-1]),
+            self.charges - other.charges[::-1],
+        )
+
+
+class Weights(NamedTuple):
+    """Each held-out decision's discounted weight, and the effective episodes at each step."""
+
+    weights: Floats
+    effective: Floats
+
+
+def importance_weights(decisions: Decisions, ratios: Floats, memory: int | None = None) -> Weights:
+    """Multiply the ratios along each episode, or only the last `memory` of them.
+
+    At each step the products are scaled to sum to one over the episodes, in which one that is over
+    keeps its last product.
+    """
+    runs, places = decisions.runs, np.arange(len(ratios))
+    logs = running_sums(np.log(np.where(ratios > 0, ratios, 1)), runs)
+    zeros = running_sums((ratios == 0).astype(np.int64), runs)
+    if memory is not None:
+        logs, zeros = (sums - (runs >= memory) * np.roll(sums, memory) for sums in (logs, zeros))
+    used = (runs == decisions.times[decisions.rows]) & (runs < (decisions.horizon or np.inf))
+    logs[zeros > 0] = -np.inf
+    last = used & ~(np.append(runs[1:] > 0, False) & used[(places + 1) % len(runs)])
+    totals = []
+    for power in (1, 2):
+        going, ended = np.full((2, runs[used].max(initial=0) + 2), -np.inf)
+        np.logaddexp.at(going, runs[used], power * logs[used])
+        np.logaddexp.at(ended, runs[last] + 1, power * logs[last])
+        totals.append(np.logaddexp(going, np.logaddexp.accumulate(ended))[:-1])
+    total, squares = np.where(np.isfinite(totals), totals, [[0], [np.inf]])
+    weights = np.zeros(len(runs))
+    weights[used] = np.exp(logs[used] - total[runs[used]]) * decisions.discount ** runs[used]
+    return Weights(decisions.deciding * weights, np.exp(2 * total - squares))
+
+
+def estimate(decisions: Decisions, found: Valuation, ratios: Floats) -> tuple[Estimates, float]:
+    """Return the estimates, and the share of the policy's decisions that whole products reach."""
+    whole = importance_weights(decisions, ratios)
+    n_reached = int(np.argmin(np.append(whole.effective, 0) >= ENOUGH_EPISODES))
+    early = whole.weights * (decisions.runs < n_reached)
+    # Half as many ratios leave about the square root of the episodes' number, times ten.
+    recent = importance_weights(decisions, ratios, max(n_reached // 2, 1)).weights
+    gaps, terms, shares = found.rewards + found.later - found.expected, [found.corrections], []
+    for weights in (early, recent * _many(decisions)):
+        shares.append(min(weights.sum() / (found.decisions or 1), 1))
+        terms.append(weights * gaps + (1 - shares[-1]) * found.corrections)
+    charges = np.clip(found.charges, [-np.inf, 0], [0, np.inf])
+    estimates = Estimates(
+        found.value + np.sum(terms, axis=1),
+        np.array(terms) + _start_terms(decisions, found.values),
+        UNSEEN_OUTCOMES * found.leverage * np.abs(found.extreme_gaps),
+        charges,
+    )
+    return estimates, shares[0]
+
+
+def earned(decisions: Decisions, rewards: Floats) -> Estimates | None:
+    """Return the mean return of the log's episodes, if there are enough and none was cut off."""
+    whole = decisions.runs == decisions.times[decisions.rows]
+    if decisions.cut_off.any() or decisions.start_given or not (whole.all() and _many(decisions)):
+        return None
+    weights = importance_weights(decisions, np.ones(len(rewards))).weights
+    terms, first = weights * rewards, decisions.runs == 0
+    value = terms.sum()
+    terms[first] -= value / first.sum()
+    return Estimates(np.array([value]), terms[None], np.zeros(2), np.zeros(2))
+
+
+def importance_sampling(
+    decisions: Decisions, found: Valuation, ratios: Floats
+) -> tuple[float, float]:
+    """Return the weighted per-decision estimate, and the effective episodes at its last step.
+
+    The model values only what follows an episode that was cut off. If no episode follows the
+    policy to its end, the estimate is NaN.
+    """
+    weights, effective = importance_weights(decisions, ratios)
+    last = np.append(decisions.runs[1:] == 0, True)
+    value = weights @ (found.rewards + last * found.later)
+    return float(value) if effective[-1] else np.nan, float(effective[-1])
+
+
+def combine(decisions: Decisions, found: Estimates, n_compared: int) -> tuple[float, float, Floats]:
+    """Return one estimate, its standard error and its interval.
+
+    Each other estimate stretches the marginal one's interval towards itself, by the share of their
+    difference that chance does not explain. The best of `n_compared` estimates is likelier to be
+    too high, so the lower end allows for that (Bonferroni).
+    """
+    tails = np.array([TAIL / n_compared, TAIL])
+    value, boldest = found.values[0], SIGNIFICANT
+    error, margins = _margins(decisions, found.terms[0], tails)
+    ends = [value + [-1, 1] * np.hypot(margins, found.surprises)]
+    for other, terms in zip(found.values[1:], found.terms[1:], strict=True):
+        gap, extra = other - found.values[0], terms - found.terms[0]
+        noise = _margins(decisions, extra, tails)[0]
+        if abs(gap) <= noise:
+            continue
+        share = np.sqrt(1 - (noise / gap) ** 2)
+        spread, margins = _margins(decisions, found.terms[0] + share * extra, tails)
+        ends.append(found.values[0] + share * gap + [-1, 1] * np.hypot(margins, found.surprises))
+        if abs(gap) > boldest * noise:
+            boldest, error = abs(gap) / max(noise, 1e-300), spread
+            value = found.values[0] + gap * (1 - (SIGNIFICANT * noise / gap) ** 2)
+    hull = np.array([np.min(ends), np.max(ends)])
+    return float(value), error, hull + found.charges
+
+
+def _many(decisions: Decisions) -> bool:
+    return bool(np.count_nonzero(decisions.times[decisions.rows] == 0) >= ENOUGH_EPISODES)
+
+
+def _start_terms(decisions: Decisions, values: Floats) -> Floats:
+    """Return the error that comes from which first contexts the log happened to draw."""
+    first = decisions.times[decisions.rows] == 0
+    if decisions.start_given or not first.any():
+        return np.zeros(len(values))
+    return first * (values - values[first].mean()) / first.sum()
+
+
+def _margins(decisions: Decisions, terms: Floats, tails: Floats) -> tuple[float, Floats]:
+    """Return the standard error of a sum, and how far its interval reaches below and above.
+
+    Whole episodes are the independent units. A handful of them can agree by luck, so the pieces
+    of long ones are tried as units too, and the wider answer stands.
+    """
+    found = [_reach(clusters, terms, tails) for clusters in decisions.clusters]
+    widest = np.max([f for f in found if np.isfinite(f[0])] or found, axis=0)
+    return float(widest[0]), widest[1:]
+
+
+def _reach(clusters: Ints, terms: Floats, tails: Floats) -> Floats:
+    """Return a standard error, and the margins below and above.
+
+    A few large terms leave few degrees of freedom (Satterthwaite's approximation), and skew moves
+    the far end out by the first term of the Cornish-Fisher expansion.
+    """
+    sums = np.bincount(clusters, terms)
+    if len(sums) < MIN_EPISODES:
+        return np.full(3, np.inf)
+    sums -= sums.mean()
+    error = np.sqrt(sums @ sums * len(sums) / (len(sums) - 1))
+    if not error:
+        return np.zeros(3)
+    sums /= error
+    freedom = min(2 / max(np.var(sums**2) * len(sums), 1e-12), len(sums) - 1)
+    shifts = np.sum(sums**3) * (2 * ndtri(tails) ** 2 + 1) / 6
+    return error * np.r_[1, np.maximum([-1, 1] * shifts, 0) - stdtrit(freedom, tails)]

@@ -1,0 +1,112 @@
+"""How the logged behaviour overlaps with a policy: the ratios of importance sampling.
+
+Logged probabilities are used as they are. The others start from a model of the behaviour, and are
+then calibrated on the event that matters, which is that the log took the policy's favourite action.
+That works across contexts that are each too rare for probabilities of their own, and it sees the
+step and the episode's history, on which a behaviour may depend.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+from scipy.special import logit
+
+from bmdp_fast._kernels.types import Array, Bools, Floats
+from bmdp_fast.evaluation.decisions import Choices, Decisions, running_sums
+from bmdp_fast.regression.trees import boost_classes
+
+MAX_ROWS = 100_000  # That a calibration is fitted to.
+MIN_LEAF = 50  # Rows behind each calibrated chance.
+MATCHES = 5  # By chance, one gap between matches is longer than the next five 3% of the time.
+CONTRADICTION = 4.0  # Standard errors by which ratios must fall short of one to count as missing.
+
+
+class Habits(NamedTuple):
+    """A model's view of the behaviour at each held-out decision, from other folds.
+
+    Attributes
+    ----------
+    logged, favourite : the chances of the logged action, and of the policy's favourite.
+    columns, categorical : what else is known of the context, for the calibration.
+    """
+
+    logged: Floats
+    favourite: Floats
+    columns: Array
+    categorical: Bools
+
+
+class Overlap(NamedTuple):
+    """The overlap at each held-out decision.
+
+    Attributes
+    ----------
+    chances : of the logged action under the behaviour.
+    ratios : the policy's chance of that action, over the behaviour's.
+    never : where the log is least likely to take the policy's action, and never does.
+    missing : the share of the policy's decisions that logged probabilities rule out.
+    """
+
+    chances: Floats
+    ratios: Floats
+    never: Bools
+    missing: float
+
+
+def find_overlap(decisions: Decisions, choices: Choices, habits: Habits) -> Overlap:
+    """Return the ratios, and what they cannot reach."""
+    agreed, logged = choices.agreed, decisions.held.probabilities
+    agreement = _agreement(decisions, choices, habits)
+    others = habits.logged * (1 - agreement) / np.maximum(1 - habits.favourite, habits.logged)
+    chances = np.where(np.isnan(logged), np.where(agreed, agreement, others), logged)
+    ratios, never = choices.taken / chances, agreement == 0
+    missing = 0.0
+    if not np.isnan(logged).all():
+        shortfalls = np.bincount(decisions.clusters[0], ~never - ratios)
+        if shortfalls.sum() > CONTRADICTION * np.std(shortfalls) * len(shortfalls) ** 0.5:
+            missing = float(shortfalls.sum() / len(ratios))
+    return Overlap(chances, ratios, never, missing)
+
+
+def _agreement(decisions: Decisions, choices: Choices, habits: Habits) -> Floats:
+    """Return the chance that each decision is the policy's favourite."""
+    agreed = choices.agreed
+    if agreed.all() or not agreed.any():
+        return agreed * 1.0
+    hits, sizes = _blocks(habits.favourite, agreed)
+    start = logit((hits + agreed.mean()) / (sizes + 1))
+    rows, times = decisions.rows, decisions.times[decisions.rows]
+    run, follows = decisions.runs, decisions.runs > 0
+    history = [
+        np.roll(agreed, 1),
+        np.roll(decisions.held.actions, 1) == choices.favourites,
+        np.roll(decisions.held.rewards, 1),
+        (running_sums(agreed, run) - agreed) / np.maximum(run, 1),
+    ]
+    known = [habits.favourite, times, *(np.where(follows, column, np.nan) for column in history)]
+    columns = np.column_stack([choices.favourites, habits.columns, *known])
+    categorical = np.r_[True, habits.categorical, np.zeros(len(known), bool)]
+    some, logits = slice(None, None, len(rows) // MAX_ROWS + 1), np.outer(start, [0, 1])
+    held = decisions.clusters[0][some] % 4 == 1
+    trees = boost_classes(
+        columns[some], agreed[some], logits[some], categorical, held=held, min_leaf=MIN_LEAF
+    )
+    scores = start + trees.predict(columns)[:, 0]
+    # Some rows lie below the lowest match by chance, about as many as between two matches.
+    lowest = np.sort(scores[agreed])[: MATCHES + 1]
+    if np.sum(scores < lowest[0]) <= np.sum((lowest[0] <= scores) & (scores <= lowest[-1])):
+        scores = np.maximum(scores, lowest[0])
+    hits, sizes = _blocks(scores, agreed)
+    return hits / sizes
+
+
+def _blocks(scores: Floats, agreed: Bools) -> tuple[Floats, Floats]:
+    """Return the hits and the rows in each row's block of an isotonic regression.
+
+    Inverse frequencies average exactly one in each block, however wrong the scores are.
+    """
+    _, levels, sizes = np.unique(np.round(scores, 6), return_inverse=True, return_counts=True)
+    starts = isotonic_regression(np.bincount(levels, agreed) / sizes, weights=sizes).blocks
+    blocks = (np.searchsorted(starts, np.arange(len(sizes)), side="right") - 1)[levels]
+    return np.bincount(blocks, agreed)[blocks], np.bincount(blocks)[blocks] * 1.0
