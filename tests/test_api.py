@@ -46,7 +46,7 @@ def public_objects():
         if inspect.ismodule(value):
             for member in value.__all__:
                 # A module that a sub-package declares is for the other folders.
-                if not inspect.ismodule(getattr(value, member)):
+                if not inspect.ismodule(getattr(value, member, value)):
                     visit(f"{name}.{member}", getattr(value, member))
         elif name not in found:
             found[name] = value

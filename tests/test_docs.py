@@ -58,7 +58,7 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_is_documented(public):
     reference, value = (ROOT / "docs" / "api.md").read_text("utf-8"), getattr(bf, public)
     members = value.__all__ if isinstance(value, ModuleType) else []
-    members = [member for member in members if not isinstance(getattr(value, member), ModuleType)]
+    members = [each for each in members if not isinstance(getattr(value, each, value), ModuleType)]
     for word, item in [(public, value), *((member, getattr(value, member)) for member in members)]:
         assert re.search(rf"`(\w+\.)*{word}\b", reference), word
         assert isinstance(item, ModuleType) or ">>>" in item.__doc__, word

@@ -11,7 +11,7 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import check_choice
-from bmdp_fast.completion.propensities.shares import observation_chance
+from bmdp_fast.completion.propensities import observation_chance
 from bmdp_fast.evaluation.checked_plans import plan
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.generators import dirichlet_mdp

@@ -11,7 +11,7 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import check_codes
 from bmdp_fast.completion.audit import ENERGY
 from bmdp_fast.completion.bounds import reward_bounds
-from bmdp_fast.completion.propensities.shares import observation_chance
+from bmdp_fast.completion.propensities import observation_chance
 from bmdp_fast.completion.propensities.weighting import Weighting
 from bmdp_fast.completion.propensities.weights import effective_sample_size, inverse_weights
 from bmdp_fast.completion.solver.cells import Cells
