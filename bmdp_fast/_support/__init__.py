@@ -6,6 +6,7 @@
 - `progress` shows progress bars.
 - `frozen` is the base of values that never change.
 - `atomic` replaces a file all at once.
+- `stamps` tells the files that a command wrote from a user's own.
 - `extras` imports an optional dependency, or says how to install it.
 - `notebook` shows results in a notebook.
 - `warnings` has the warnings that users may want to filter.
@@ -19,6 +20,7 @@ __all__ = [
     "notebook",
     "progress",
     "seeds",
+    "stamps",
     "threads",
     "warnings",
 ]

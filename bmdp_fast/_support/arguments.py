@@ -58,13 +58,18 @@ def first_offender(name: str, values: Array, bad: Array) -> str:
     return f"{name}{index} is {values[where]}"
 
 
+def is_arrow_table(table: Any) -> bool:
+    """Tell a polars or Arrow table."""
+    is_table = hasattr(type(table), "__arrow_c_stream__") and hasattr(type(table), "schema")
+    return is_table and not isinstance(table, pd.DataFrame)
+
+
 def as_pandas(table: Any, *, indexed: bool = False) -> Any:
     """Return a polars or Arrow table as a pandas frame, and anything else as it is.
 
     Such tables have no index. With `indexed`, a first column of text or named as ids becomes one.
     """
-    is_table = hasattr(type(table), "__arrow_c_stream__") and hasattr(type(table), "schema")
-    if not is_table or isinstance(table, pd.DataFrame):
+    if not is_arrow_table(table):
         return table
     import pyarrow as pa
 

@@ -15,11 +15,12 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
 from bmdp_fast import __version__
+from bmdp_fast.cli.outputs import guarding
 
 __all__ = ["main"]
 
@@ -90,10 +91,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, writes="log" if name == "simulate" else "result")
     args = parser.parse_args(argv)
     try:
-        with _reporting():
+        # The output of reproduce is a folder, whose files it guards itself.
+        with _reporting(), guarding(args, args.writes) if "usual_output" in args else nullcontext():
             args.run(args)
     except (ValueError, TypeError, OSError, ImportError, MemoryError, ArithmeticError) as error:
         _one_line("error", error)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bmdp_fast.cli.logs import add_table_arguments, table_options
-from bmdp_fast.cli.outputs import add_run_arguments, check_outputs
+from bmdp_fast.cli.outputs import add_run_arguments
 
 MANY_ROWS = 500_000
 MEGABYTE = 1e6
@@ -22,7 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     add = parser.add_argument
     add("table", metavar="TABLE", help="columns context, action, reward and optionally propensity")
-    add_table_arguments(parser, "context, action, reward, propensity or action_probability")
+    add_table_arguments(parser, "context, action, reward, propensity, action_probability or count")
+    add(
+        "--layout",
+        choices=("auto", "matrix"),
+        default="auto",
+        help="matrix is a grid of contexts by actions",
+    )
     add("--rank", metavar="R", type=_rank, default="auto", help="the most factors (default: auto)")
     add("--context-features", metavar="FILE", help="a table of an id and its features")
     add("--action-features", metavar="FILE", help="a table of an id and its features")
@@ -48,13 +54,14 @@ def run(args: argparse.Namespace) -> None:
     from bmdp_fast.io.writers import write_table
 
     def features(path: str | None) -> Any:
-        return path and read_feature_table(path, encoding=args.encoding)
+        return path and read_feature_table(
+            path, encoding=args.encoding, missing=table_options(args)["missing"]
+        )
 
     check_number("--coverage", args.coverage, 0, 1, ends="()")
     if args.top is not None:
         check_integer("--top", args.top)
-    check_outputs(args, "table")
-    table = read_reward_table(args.table, **table_options(args))
+    table = read_reward_table(args.table, layout=args.layout, **table_options(args))
     seen, unseen = table[table["reward"].notna()], table[table["reward"].isna()]
     if seen.empty:
         raise ValueError(f"{args.table} holds no reward, so there is nothing to complete.")

@@ -5,7 +5,7 @@ from typing import Any
 
 from bmdp_fast.cli.cluster import decode_on_cluster
 from bmdp_fast.cli.logs import add_log_arguments, read_log_counts
-from bmdp_fast.cli.outputs import add_run_arguments, check_outputs
+from bmdp_fast.cli.outputs import add_run_arguments
 
 LINGERING: dict[str, bool | str] = {"auto": "auto", "yes": True, "no": False}
 MAX_LISTED, SUMMARY_STATES = 12, 8  # More chosen states than the first are shown as the second.
@@ -42,7 +42,6 @@ def run(args: argparse.Namespace) -> None:
 
     if args.plot and args.no_check:
         raise ValueError("--plot draws the model check, so leave out --no-check.")
-    check_outputs(args, "log")
     decoder = bf.LatentStateDecoder(
         args.states,
         method=args.method,
@@ -53,7 +52,8 @@ def run(args: argparse.Namespace) -> None:
         random_state=args.seed,
         n_jobs=args.jobs,
     )
-    log: Any = None if args.scheduler else read_log_counts(args)
+    log: Any
+    log, sources = (None, None) if args.scheduler else read_log_counts(args)
     encoder = None
     if isinstance(log, bf.Trajectories):
         encoder = bf.TemporalEncoder(progress=args.progress, random_state=args.seed).fit(log)
@@ -69,6 +69,8 @@ def run(args: argparse.Namespace) -> None:
         labels["group"] = shown.state
     if encoder is not None:  # Codes mean nothing alone, so each observation gets a row.
         rows = log.to_frame()[["episode", "step", "context"]]
+        if sources is not None:
+            rows = sources.join(rows["context"])
         labels = rows.merge(labels.drop(columns="visits"), how="left")
     write_table(labels, args.output)
     if args.save_encoder:

@@ -1,15 +1,18 @@
 """The arguments that say how to read a log, shared by the commands that take one."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from bmdp_fast.data.counts import TransitionCounts
     from bmdp_fast.data.episodes import Episodes
     from bmdp_fast.data.trajectories import Trajectories
 
-LARGE_LOG_BYTES = 250_000_000
+LARGE_LOG_BYTES = 250_000_000  # Of text. Read whole, a larger log would take gigabytes.
 
 
 def _role_and_name(text: str) -> tuple[str, str | None]:
@@ -28,7 +31,8 @@ def add_table_arguments(parser: Any, roles: str) -> None:
         type=_role_and_name,
         action="append",
         default=[],
-        help=f"the column that holds the {roles}; an empty NAME leaves it out; may be repeated",
+        help=f"the column that holds the {roles}; an empty NAME leaves it out; repeat a ROLE for "
+        "several columns",
     )
     parser.add_argument(
         "--names",
@@ -39,16 +43,47 @@ def add_table_arguments(parser: Any, roles: str) -> None:
     parser.add_argument(
         "--encoding", help="of text that is not Unicode or Windows-1252, such as cp1251 or gbk"
     )
+    parser.add_argument(
+        "--missing",
+        metavar="VALUE",
+        nargs="*",
+        action="extend",
+        help="values such as NA or -999 that mark a missing context, or ROLE=VALUE for an action, "
+        "episode, step, reward or feature; give none if there are none; put this after the file",
+    )
+    parser.add_argument(
+        "--sheet",
+        dest="sheets",
+        metavar="NAME",
+        action="append",
+        help="of a workbook; may be repeated",
+    )
+
+
+def _markers(words: list[str] | None) -> Any:
+    if not words:
+        return words
+    markers: dict[str, list[str]] = {}
+    for word in words:
+        role, value = _role_and_name(word if "=" in word else f"context={word}")
+        markers.setdefault(role, []).extend([value] if value else [])
+    return markers
 
 
 def table_options(args: argparse.Namespace) -> dict[str, Any]:
     """Return the arguments that every reader takes."""
     columns: dict[str, Any] = dict(args.columns)
-    for role in columns:  # A role that is named more than once is a vector.
+    for role in columns:  # A role that is named more than once has parts.
         names = list(dict.fromkeys(name for given, name in args.columns if given == role))
-        if len(names) > 1 and None not in names and hasattr(args, "vectors"):
+        if len(names) > 1 and None not in names:
             columns[role] = names
-    return {"columns": columns, "names": args.names, "encoding": args.encoding}
+    return {
+        "columns": columns,
+        "names": args.names,
+        "encoding": args.encoding,
+        "missing": _markers(args.missing),
+        "sheets": args.sheets,
+    }
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,11 +119,11 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--layout",
-        choices=("auto", "lines", "sequence", "wide", "bandit", "matrix"),
+        choices=("auto", "lines", "sequence", "paths", "wide", "bandit", "matrix"),
         default="auto",
         help="for a file without a header: an episode per line (lines) or an id per line "
-        "(sequence); for a table with an episode per row: a column per step (wide) or "
-        "one decision (bandit); for a table of counts: matrix",
+        "(sequence); for a table with an episode per row: text such as a > b (paths), a column "
+        "per step (wide) or one decision (bandit); for a table of counts: matrix",
     )
     group.add_argument(
         "--gaps",
@@ -118,54 +153,57 @@ def log_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def read_log(args: argparse.Namespace) -> "Episodes | Trajectories":
-    """Read the log as episodes or, if it holds vectors, as trajectories."""
-    return _read(args, counting=False)
-
-
-def read_log_counts(args: argparse.Namespace) -> "Episodes | Trajectories | TransitionCounts":
-    """Read the log for decoding, which needs only the counts of a log of ids."""
-    return _read(args, counting=True)
-
-
-def _read(args: argparse.Namespace, *, counting: bool) -> Any:
+    """Read the log as episodes or, if it holds vectors or several features, as trajectories."""
     from bmdp_fast.io.readers import read_episodes
-    from bmdp_fast.tables.columns import VectorError
-    from bmdp_fast.tables.formats.files import as_path, is_minari
 
-    if is_minari(as_path(args.log)):
+    several = isinstance(table_options(args)["columns"].get("context"), list)
+    return _read(args, lambda: read_episodes(args.log, **log_options(args)), several)[0]
+
+
+def read_log_counts(
+    args: argparse.Namespace,
+) -> "tuple[Episodes | Trajectories | TransitionCounts, pd.DataFrame | None]":
+    """Read the log for decoding, which needs only the counts of a log of ids.
+
+    A table of vectors comes with the row that each observation was read from.
+    """
+    return _read(args, lambda: _read_counts(args), vectors=False)
+
+
+def _read(args: argparse.Namespace, read_ids: Callable[[], Any], vectors: bool) -> tuple[Any, Any]:
+    from bmdp_fast.data.trajectories import trajectories_from_rows
+    from bmdp_fast.tables.columns import ReadOptions, VectorError
+    from bmdp_fast.tables.formats.files import as_path, is_minari
+    from bmdp_fast.tables.vectors import source_rows, vector_fields
+
+    if is_minari(path := as_path(args.log)):
         from bmdp_fast.integrations.minari import read_minari
 
-        if args.columns or args.names or args.terminated or args.lag != 1:
+        if args.columns or args.names or args.terminated or args.missing or args.lag != 1:
             raise ValueError(
                 f"{args.log} is a Minari data set, whose only options are --terminal and --vectors."
             )
-        return read_minari(as_path(args.log), terminal_contexts=args.terminal, vectors=args.vectors)
-    if not args.vectors:
+        return read_minari(path, terminal_contexts=args.terminal, vectors=args.vectors), None
+    if not (args.vectors or vectors):
         try:
-            return _read_counts(args) if counting else read_episodes(args.log, **log_options(args))
+            return read_ids(), None
         except VectorError:
-            if Path(args.log).is_fifo():  # It cannot be read again.
+            if path.is_fifo():  # It cannot be read again.
                 raise
-    return _read_vectors(args)
-
-
-def _read_vectors(args: argparse.Namespace) -> "Trajectories":
-    from bmdp_fast.io.readers import read_trajectories
-
-    options = log_options(args)
-    if options.pop("lag") != 1 or options.pop("terminal_contexts") is not None:
+    if args.lag != 1 or args.terminal is not None:
         raise ValueError(f"{args.log} holds vectors, and --lag and --terminal are only for ids.")
-    return read_trajectories(args.log, **options)
+    fields, flat = vector_fields(path, ReadOptions(**log_options(args)))
+    return trajectories_from_rows(**fields), source_rows(flat)
 
 
 def _read_counts(args: argparse.Namespace) -> "Episodes | TransitionCounts":
     """Read the log without its rewards: as episodes if it has them and is small, else as counts."""
     from bmdp_fast.io.readers import holds_episodes, read_counts, read_episodes
-    from bmdp_fast.tables.formats.files import list_files
+    from bmdp_fast.tables.formats.files import is_larger, list_files
 
     options = log_options(args)
     options["columns"] |= {"reward": None, "arrival_reward": None}
-    small = sum(file.path.stat().st_size for file in list_files(args.log)) <= LARGE_LOG_BYTES
+    small = not is_larger(list_files(args.log), LARGE_LOG_BYTES)
     # A pipe can be read only once, so it is not looked into first.
     if Path(args.log).is_fifo() or (small and holds_episodes(args.log, **options)):
         return read_episodes(args.log, **options)

@@ -4,7 +4,7 @@ import argparse
 
 from bmdp_fast.cli.decode import states_argument
 from bmdp_fast.cli.logs import add_log_arguments, read_log
-from bmdp_fast.cli.outputs import add_run_arguments, check_outputs
+from bmdp_fast.cli.outputs import add_run_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,6 @@ def run(args: argparse.Namespace) -> None:
     import bmdp_fast as bf
     from bmdp_fast.io.writers import write_table
 
-    check_outputs(args, "log")
     result = bf.learn_policy(
         read_log(args),
         n_states=args.states,

@@ -3,12 +3,14 @@
 import argparse
 from pathlib import Path
 
+from bmdp_fast.cli.outputs import Default, refuse_foreign, stamping
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
     add = parser.add_argument
-    add("-o", "--output", metavar="FOLDER", type=Path, default="reproduction", help="for results")
+    add("-o", "--output", metavar="FOLDER", default=Default("reproduction"), help="for results")
     add("--repeats", metavar="N", type=int, default=1000, help="of each of the 58 settings")
     add("--jobs", metavar="N", type=int, default=1, help="processes; -1 is one per core")
     add("--seed", type=int, default=0, help="for the whole sweep")
@@ -21,16 +23,21 @@ def run(args: argparse.Namespace) -> None:
     from bmdp_fast.io.writers import write_table
 
     require("matplotlib", "plot")  # Before the work, not after it.
-    args.output.mkdir(parents=True, exist_ok=True)
+    folder = Path(args.output)
+    errors, figures = folder / "errors.csv", folder / "figures.png"
+    for path in (errors, figures) if isinstance(args.output, Default) else ():
+        refuse_foreign(path, f"--output {folder}")
+    folder.mkdir(parents=True, exist_ok=True)
     table = reproduce.run(
         args.repeats,
-        journal=args.output / "journal.jsonl",
+        journal=folder / "journal.jsonl",
         progress=True,
         random_state=args.seed,
         n_jobs=args.jobs,
     )
-    write_table(table, args.output / "errors.csv")
-    reproduce.draw(table, args.output / "figures.png")
+    with stamping([errors, figures], "result"):
+        write_table(table, errors)
+        reproduce.draw(table, figures)
     means = table.pivot_table("error", "panel", "method", sort=False)
     print(f"Mean share of contexts mislabelled:\n{means.round(4)}")
     print(f"Wrote errors.csv and figures.png in {args.output}.")

@@ -2,11 +2,13 @@
 
 import argparse
 
+from bmdp_fast.cli.outputs import add_output
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE", default="episodes.csv", help="(default: episodes.csv)")
+    add_output(parser, "episodes.csv")
     add("--truth", metavar="FILE", help="also write each context's true state")
     add(
         "--model",

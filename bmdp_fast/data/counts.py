@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Array, Bools, Ints
 from bmdp_fast._support.arguments import (
+    as_array,
     check_codes,
     check_floats,
     check_number,
@@ -23,6 +24,7 @@ from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.labels import by_labels
+from bmdp_fast.tables.markers import Markers, Missing
 
 
 class Entries(NamedTuple):
@@ -101,18 +103,36 @@ class TransitionCounts(Labelled):
         terminated: ArrayLike | None = None,
         *,
         terminal_contexts: Any = None,
+        missing: Missing = None,
     ) -> "TransitionCounts":
         """Sum transitions given as columns of ids. Each occurred `counts` times, or once.
 
         `terminated` flags the rows whose transitions ended their episodes for good, and
         `terminal_contexts` has the ids that always end one.
+        Those with a value in `missing` are left out, as in `bmdp_fast.read_episodes`.
         """
+        markers = Markers.of(missing)
+        columns = {"context": contexts, "action": actions, "next_context": next_contexts}
+        marked = [
+            markers.flag(role, as_array(ids, object if isinstance(ids, list) else None))
+            for role, ids in columns.items()
+            if ids is not None and markers.values(role)
+        ]
+        if marked:
+            kept = ~np.any(marked, axis=0)
+            contexts, actions, next_contexts, counts = (
+                None if column is None else pd.Series(column).to_numpy()[kept]
+                for column in (contexts, actions, next_contexts, counts)
+            )
         source_ids, sources = vocabulary.encode("contexts", contexts)
         target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
         context_ids = vocabulary.union("context", source_ids, target_ids)
         action_ids, codes = vocabulary.encode(
             "actions", np.zeros(sources.shape, np.int64) if actions is None else actions
         )
+        terminal = context_ids[vocabulary.terminal_codes(context_ids, terminal_contexts)]
+        markers.check("context", context_ids, terminal)
+        markers.check("action", action_ids)
         return counts_from_codes(
             sources=vocabulary.lookup(context_ids, "contexts", source_ids)[sources],
             actions=codes,

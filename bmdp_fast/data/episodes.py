@@ -22,9 +22,10 @@ from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.memory import memory_table
-from bmdp_fast.tables.rows import log_fields, number_rows
+from bmdp_fast.tables.markers import Markers, Missing
+from bmdp_fast.tables.rows import flat_log, number_rows
 from bmdp_fast.tables.sequences import check_flags, episode_fields, final_contexts
-from bmdp_fast.tables.table import Table
+from bmdp_fast.tables.table import Table, repeated
 
 STEPS = ("actions", "rewards", "action_probabilities")  # The fields with an entry per transition.
 
@@ -104,6 +105,7 @@ class Episodes(Labelled):
         terminal_contexts: Any = None,
         terminated: Any = None,
         action_probabilities: Any = None,
+        missing: Missing = None,
     ) -> "Episodes":
         """Build episodes from 2-D arrays or lists of ragged sequences, an episode per row.
 
@@ -124,20 +126,25 @@ class Episodes(Labelled):
             Whether the episode's last transition ended it for good, wherever it led.
         action_probabilities : like `rewards`, optional
             The chance, in (0, 1], of each logged action. `estimate_value` uses them.
+        missing : list of values, optional
+            Values such as -1 that mark a context as missing, as in `bmdp_fast.read_episodes`. They
+            are padding at the end of a row, and elsewhere cut the episode.
         """
         steps = {
             "actions": actions,
             "rewards": rewards,
             "action_probabilities": action_probabilities,
         }
-        fields = episode_fields(contexts, steps, n_contexts, n_actions, terminated)
+        markers = Markers.of(missing)
+        fields = episode_fields(contexts, steps, n_contexts, n_actions, terminated, markers)
         if terminal_contexts is None:
             terminal_contexts = final_contexts(fields)
         declared = vocabulary.terminal_codes(fields["context_ids"], terminal_contexts)
         added = fields.pop("terminal_contexts", [])
-        return episodes_from_codes(
-            **fields, terminal_contexts=[*fields["context_ids"][declared], *added]
-        )
+        terminal = [*fields["context_ids"][declared], *added]
+        markers.check("context", fields["context_ids"], terminal)
+        markers.check("action", fields.get("action_ids", np.zeros(1, np.int64)))
+        return episodes_from_codes(**fields, terminal_contexts=terminal)
 
     @classmethod
     def from_frame(
@@ -150,6 +157,7 @@ class Episodes(Labelled):
         lag: int = 1,
         terminal_contexts: Any = None,
         terminated: bool = False,
+        missing: Missing = None,
     ) -> "Episodes":
         """Build episodes from a table of steps or of transitions. Ids keep their own type.
 
@@ -160,7 +168,7 @@ class Episodes(Labelled):
             reward. A row holds the action taken from its context and the reward for that. With
             next_context, a row is a transition. A D4RL-style dict is cut at its terminals and
             timeouts.
-        columns, layout, gaps, lag, terminal_contexts, terminated
+        columns, layout, gaps, lag, terminal_contexts, terminated, missing
             As in `bmdp_fast.read_episodes`.
 
         Examples
@@ -169,7 +177,9 @@ class Episodes(Labelled):
         >>> Episodes.from_frame(frame, columns={"episode": "visit", "context": "page"})
         Episodes(2 episodes, 2 transitions, 3 contexts, 1 actions)
         """
-        options = ReadOptions(columns, layout, gaps, lag, terminal_contexts, terminated)
+        options = ReadOptions(
+            columns, layout, gaps, lag, terminal_contexts, terminated, missing=missing
+        )
         table = number_rows(memory_table(frame, options.schema), options)
         return episodes_from_table(table, options)
 
@@ -382,7 +392,10 @@ def endings_of(episodes: Episodes) -> Bools:
 
 def episodes_from_table(table: Table, options: ReadOptions) -> Episodes:
     """Build the episodes of a table whose rows are numbered."""
-    episodes = episodes_from_codes(**log_fields(table, options))
+    log = flat_log(table, options)
+    episodes = episodes_from_codes(**log.fields)
+    if "count" in table:
+        episodes = revised(episodes[repeated(log.repeats(), episodes.lengths)], episode_ids=None)
     return _stride(episodes, options.lag) if options.lag > 1 else episodes
 
 

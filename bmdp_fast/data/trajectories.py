@@ -12,6 +12,8 @@ from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.threads import spans
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes, revised
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.columns import ReadOptions
+from bmdp_fast.tables.markers import Missing
 from bmdp_fast.tables.schema import Column, Schema, library_of, with_sorted_levels
 from bmdp_fast.tables.sequences import check_flags, count_steps
 from bmdp_fast.tables.vectors import vector_fields
@@ -155,6 +157,7 @@ class Trajectories(Frozen):
         columns: dict[str, Any] | None = None,
         gaps: str = "error",
         terminated: bool = False,
+        missing: Missing = None,
     ) -> "Trajectories":
         """Build trajectories from a table or a D4RL-style dict, as `read_trajectories` does.
 
@@ -170,8 +173,8 @@ class Trajectories(Frozen):
         array([[ 0., 88.],
                [ 1., nan]])
         """
-        fields = vector_fields(frame, columns=columns, gaps=gaps, terminated=terminated)
-        return trajectories_from_rows(**fields)
+        options = ReadOptions(columns, gaps=gaps, terminated=terminated, missing=missing)
+        return trajectories_from_rows(**vector_fields(frame, options)[0])
 
     @property
     def n_transitions(self) -> int:

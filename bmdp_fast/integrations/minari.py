@@ -74,7 +74,7 @@ def read_minari(
         return Trajectories(list(map(_vectors, contexts)), actions, rewards, terminated=ended)
     ids = [_ids("observations", leaves) for leaves in contexts]
     episodes = Episodes.from_arrays(
-        ids, [_ids("actions", leaves) for leaves in actions], rewards, terminated=ended
+        ids, [_ids("actions", leaves) for leaves in actions], rewards, terminated=ended, missing=[]
     )
     changes: dict[str, Any] = {"episode_ids": np.array(names, dtype=np.int64)}
     if terminal_contexts is not None:

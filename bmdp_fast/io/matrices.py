@@ -1,6 +1,7 @@
 """Reading matrices of counts, and other tables with a row per id."""
 
 import io
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import Any
@@ -14,6 +15,7 @@ from bmdp_fast.tables.columns import Schema
 from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
 from bmdp_fast.tables.formats.files import whole_table
 from bmdp_fast.tables.labels import is_unlabelled, without_totals
+from bmdp_fast.tables.markers import TOTAL, Markers
 from bmdp_fast.tables.spelling import as_integers, unescape
 from bmdp_fast.tables.table import Source, Table
 
@@ -21,14 +23,33 @@ from bmdp_fast.tables.table import Source, Table
 MAX_EMPTY_CONTEXTS = 10**7
 
 
-def labelled_rows(files: list[Source], encoding: str | None) -> tuple[Table, pd.Index]:
+def labelled_rows(files: list[Source], schema: Schema) -> tuple[Table, pd.Index]:
     """Read a table with a row per id, and the ids, which stand in its first column."""
-    table = whole_table(files, Schema({}, (), encoding=encoding))
+    table = whole_table(files, Schema({}, (), encoding=schema.encoding, markers=schema.markers))
     ids, codes = table.required_ids("id")
     index = pd.Index(ids[codes], name="id")
     for row in np.flatnonzero(index.duplicated())[:1]:
         table.refuse(row, f"the id {table.show('id', row)} has a row already. Delete one of them.")
     return table, index
+
+
+def read_grid(files: list[Source], schema: Schema) -> pd.DataFrame:
+    """Return a grid of rewards, with contexts down and actions across, as a row per cell."""
+    markers = schema.markers
+    cells = Markers({"feature": markers.values("reward")})
+    table, index = labelled_rows(files, replace(schema, markers=cells))
+    columns = {r.removeprefix("feature "): table.numbers(r) for r in list(table.columns)[1:]}
+    grid = without_totals(pd.DataFrame(columns, index=index))
+    for axis, role in enumerate(("context", "action")):
+        grid = grid.drop(grid.axes[axis][markers.flag(role, grid.axes[axis].to_numpy())], axis=axis)
+        if TOTAL.fullmatch(label := str(grid.axes[axis][-1])) and not markers.trusts(role):
+            markers.refuse(role, [label], "at the edge of the grid")
+        texts = [unescape(str(label)) for label in grid.axes[axis]]
+        integers = as_integers(texts)
+        grid = grid.set_axis(texts if integers is None else integers, axis=axis)
+    markers.check_amounts("reward", rewards := grid.to_numpy().ravel())
+    contexts, actions = grid.index.repeat(grid.shape[1]), np.tile(grid.columns, len(grid))
+    return pd.DataFrame({"context": contexts, "action": actions, "reward": rewards})
 
 
 def read_matrices(source: Any, schema: Schema) -> TransitionCounts:
@@ -38,7 +59,17 @@ def read_matrices(source: Any, schema: Schema) -> TransitionCounts:
     unlabelled = isinstance(source, pd.DataFrame) and is_unlabelled(source.index)
     if unlabelled and not str(source.columns[0]).isdecimal():
         source = source.set_index(source.columns[0])
+    if isinstance(source, pd.DataFrame):
+        source = _without_marked(source, schema.markers)
     return TransitionCounts.from_matrices(source)
+
+
+def _without_marked(frame: pd.DataFrame, markers: Markers) -> pd.DataFrame:
+    """Leave out the row and the column of each declared marker."""
+    if not markers.values("context"):
+        return frame
+    rows, columns = (~markers.flag("context", axis.to_numpy(object)) for axis in frame.axes)
+    return frame.loc[rows, columns]
 
 
 def _load(file: Source, schema: Schema) -> Any:
@@ -46,10 +77,11 @@ def _load(file: Source, schema: Schema) -> Any:
 
     path, kind = file.path, extension(file.path)
     if kind not in (".mtx", ".npz", ".npy"):
-        table, index = labelled_rows([file], schema.encoding)
+        table, index = labelled_rows([file], schema)
         roles = list(table.columns)[1:]
         columns = {role.removeprefix("feature "): table.numbers(role) for role in roles}
         frame = without_totals(pd.DataFrame(columns, index=index).fillna(0))
+        frame = _without_marked(frame, schema.markers)
         if frame.columns.intersection(frame.index.astype(str)).empty:
             raise ValueError(f"{path} must have the contexts in its header and its first column.")
         labels = as_integers(list(map(str, frame.index)))

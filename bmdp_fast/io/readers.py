@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,14 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from bmdp_fast._support.arguments import as_pandas, check_integer
+from bmdp_fast._support.arguments import as_pandas, check_choice, check_integer, is_arrow_table
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast.data.counts import TransitionCounts
 from bmdp_fast.data.episodes import Episodes, episodes_from_table
 from bmdp_fast.data.trajectories import Trajectories, trajectories_from_rows
-from bmdp_fast.io.matrices import labelled_rows, read_matrices
+from bmdp_fast.io.matrices import labelled_rows, read_grid, read_matrices
 from bmdp_fast.io.tallies import (
+    RepeatedEpisodesError,
     add_all,
     are_loose,
     finish,
@@ -27,10 +29,10 @@ from bmdp_fast.io.tallies import (
 )
 from bmdp_fast.tables.columns import REWARD_NAMES, Columns, ReadOptions, Schema
 from bmdp_fast.tables.formats.files import list_files, whole_table
+from bmdp_fast.tables.markers import Markers, Missing
 from bmdp_fast.tables.shapes import MatrixError
 from bmdp_fast.tables.sources import CHUNK_SIZE, is_in_memory, joined_log, log_tables, whole_log
-from bmdp_fast.tables.spelling import warn_of_ids
-from bmdp_fast.tables.table import Table
+from bmdp_fast.tables.table import Table, repeated
 from bmdp_fast.tables.vectors import vector_fields
 
 Location = str | os.PathLike[str]
@@ -47,6 +49,8 @@ def read_episodes(
     terminated: bool = False,
     names: Sequence[str] | None = None,
     encoding: str | None = None,
+    missing: Missing = None,
+    sheets: Sequence[str] | None = None,
 ) -> Episodes:
     r"""Read a log of episodes.
 
@@ -58,10 +62,11 @@ def read_episodes(
         action and reward; or a row per transition, with next_context as well.
     columns : dict, optional
         The name of the column for a role, as in ``{"context": "word"}``, where it is not one of the
-        usual names. None leaves a role out.
-    layout : {"auto", "lines", "sequence", "wide", "bandit"}
+        usual names. None leaves a role out, and a list makes one id of several columns.
+    layout : {"auto", "lines", "sequence", "paths", "wide", "bandit"}
         For a file without a header: an episode per line, or one episode with an id per line.
-        For a table with an episode per row: a column per step, or a single decision.
+        For a table with an episode per row: text such as "a > b", a column per step, or
+        a single decision.
     gaps : {"error", "split", "join"}
         What to do where an episode skips a step or lacks a context or an action: refuse, or cut
         the episode there. "join" takes the steps as an order only, so that they may skip.
@@ -77,6 +82,12 @@ def read_episodes(
         The names of the columns of a file that has no header, in order.
     encoding : str, optional
         The encoding of text that is not UTF-8, UTF-16, UTF-32 or Windows-1252, such as "cp1251".
+    missing : list or dict, optional
+        Values such as "NA" or -999 that mark a context as missing. Episodes are cut at them. A dict
+        gives them by role, as in ``{"reward": [-999]}``. By default a likely marker is refused, and
+        an empty list says that there are none.
+    sheets : list of str, optional
+        The sheets of a workbook to read, where more than one holds a table.
 
     Examples
     --------
@@ -88,9 +99,9 @@ def read_episodes(
     array(['007', 'NA', 'home'], dtype=object)
     """
     options = ReadOptions(
-        columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding
+        columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding, missing, sheets
     )
-    return episodes_from_table(whole_log(as_pandas(path), options), options)
+    return episodes_from_table(whole_log(path, options), options)
 
 
 def read_trajectories(
@@ -102,6 +113,8 @@ def read_trajectories(
     terminated: bool = False,
     names: Sequence[str] | None = None,
     encoding: str | None = None,
+    missing: Missing = None,
+    sheets: Sequence[str] | None = None,
 ) -> Trajectories:
     r"""Read a log whose observations are rows of features, vectors or images.
 
@@ -116,8 +129,9 @@ def read_trajectories(
     columns : dict, optional
         As in `read_episodes`. The context, the next context and the action may each be a list of
         names, as in ``{"context": ["angle", "speed"]}``.
-    layout : {"auto", "bandit"}
-    gaps, terminated, names, encoding
+    layout : {"auto", "bandit", "lines"}
+        "lines" takes each array of a .npz file as an episode.
+    gaps, terminated, names, encoding, missing, sheets
         As in `read_episodes`. ``gaps="split"`` also cuts at a row whose features are all empty.
 
     Examples
@@ -129,16 +143,10 @@ def read_trajectories(
     ...     read_trajectories(log)
     Trajectories(1 episodes, 1 transitions, observations of shape (2,))
     """
-    fields = vector_fields(
-        path,
-        columns=columns,
-        layout=layout,
-        gaps=gaps,
-        terminated=terminated,
-        names=names,
-        encoding=encoding,
+    options = ReadOptions(
+        columns, layout, gaps, 1, None, terminated, names, encoding, missing, sheets
     )
-    return trajectories_from_rows(**fields)
+    return trajectories_from_rows(**vector_fields(path, options)[0])
 
 
 def read_counts(
@@ -152,6 +160,8 @@ def read_counts(
     terminated: bool = False,
     names: Sequence[str] | None = None,
     encoding: str | None = None,
+    missing: Missing = None,
+    sheets: Sequence[str] | None = None,
     chunk_size: int = CHUNK_SIZE,
     progress: bool = False,
 ) -> TransitionCounts:
@@ -166,7 +176,7 @@ def read_counts(
         What `read_episodes` reads; a table of context, action, next_context and count; or a square
         matrix of counts: labelled, from `scipy.sparse.save_npz` or in Matrix Market format. A frame
         or a sparse matrix may stand in for the path.
-    columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding
+    columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding, missing, sheets
         As in `read_episodes`. With a lag, the contexts are read whole. ``layout="matrix"`` says
         that a table is a matrix of counts, where its labels do not show it.
     chunk_size : int
@@ -184,11 +194,20 @@ def read_counts(
     TransitionCounts(7 transitions, 2 contexts, 1 actions)
     """
     options = ReadOptions(
-        columns, layout, gaps, lag, terminal_contexts, terminated, names, encoding, counting=True
+        columns,
+        layout,
+        gaps,
+        lag,
+        terminal_contexts,
+        terminated,
+        names,
+        encoding,
+        missing,
+        sheets,
+        counting=True,
     )
     chunk_size = check_integer("chunk_size", chunk_size)
-    source = as_pandas(path)
-    source = source if is_in_memory(source) or sp.issparse(source) else list_files(source)
+    source = path if is_in_memory(path) or sp.issparse(path) else list_files(path, sheets)
     try:
         return _count(source, options, chunk_size, progress)
     except MatrixError:
@@ -196,15 +215,11 @@ def read_counts(
             raise ValueError(
                 f"lag is {lag}, but a matrix of counts has no steps to skip."
             ) from None
-    return with_terminals(read_matrices(source, options.schema), terminal_contexts)
+    counts = read_matrices(as_pandas(source), options.schema)
+    return with_terminals(counts, terminal_contexts, options.schema.markers)
 
 
 def _count(source: Any, options: ReadOptions, chunk_size: int, progress: bool) -> TransitionCounts:
-    if options.lag > 1:
-        return TransitionCounts.from_episodes(
-            episodes_from_table(joined_log(source, options), options)
-        )
-
     def count(text: frozenset[str]) -> TransitionCounts:
         with progress_bar(progress, "Counting", unit="rows") as advance:
 
@@ -216,14 +231,17 @@ def _count(source: Any, options: ReadOptions, chunk_size: int, progress: bool) -
             total = add_all(tally_piece(table, options) for table in tables())
         return finish(total, options)
 
-    return with_one_kind_of_id(count)
+    if options.lag == 1:
+        with suppress(RepeatedEpisodesError):
+            return with_one_kind_of_id(count)
+    return TransitionCounts.from_episodes(episodes_from_table(joined_log(source, options), options))
 
 
 def as_counts(data: Any, *, n_jobs: int | None = 1) -> TransitionCounts:
     """Return the counts of episodes, of a frame of steps or of a sparse matrix."""
     if isinstance(data, TransitionCounts):
         return data
-    if isinstance(data := as_pandas(data), pd.DataFrame):
+    if isinstance(data, pd.DataFrame) or is_arrow_table(data):
         return read_counts(data)
     if sp.issparse(data):
         return TransitionCounts.from_matrices(data)
@@ -238,9 +256,10 @@ def as_counts(data: Any, *, n_jobs: int | None = 1) -> TransitionCounts:
 
 def holds_episodes(path: Any, **choices: Any) -> bool:
     """Tell a log of episodes from a matrix of counts or a table of loose transitions."""
+    options = ReadOptions(**choices)
     try:
         with warnings.catch_warnings(action="ignore"):  # Reading the log will give them.
-            return not are_loose(next(log_tables(list_files(path), ReadOptions(**choices), 1000)))
+            return not are_loose(next(log_tables(list_files(path, options.sheets), options, 1000)))
     except MatrixError:
         return False
 
@@ -249,25 +268,37 @@ def read_reward_table(
     path: Location,
     *,
     columns: Columns = None,
+    layout: str = "auto",
     names: Sequence[str] | None = None,
     encoding: str | None = None,
+    missing: Missing = None,
+    sheets: Sequence[str] | None = None,
 ) -> pd.DataFrame:
     """Read observed rewards into the columns context, action and reward.
 
     The columns propensity and action_probability are kept too, if present.
     The formats and the options are those of `read_episodes`; user, item and rating are known names
     too. An empty reward is kept as NaN. A row with neither action nor reward, such as the last one
-    of an episode, is left out.
+    of an episode, is left out. With ``layout="matrix"`` the table is a grid, with contexts down and
+    actions across.
     """
+    check_choice("layout", layout, ("auto", "matrix"))
+    markers, files = Markers.of(missing), list_files(path, sheets)
+    required = "context", "action", "reward"
     schema = Schema(
-        REWARD_NAMES, ("context", "action", "reward"), columns or {}, names=names, encoding=encoding
+        REWARD_NAMES, required, columns or {}, names=names, encoding=encoding, markers=markers
     )
-    table = whole_table(list_files(path), schema)
-    rewards = table.numbers("reward")
+    if layout == "matrix":
+        return read_grid(files, schema)
+    table = whole_table(files, schema)
+    table.refuse_weights()
+    table = table.without_marked("context", "action")
+    table = table.take(repeated(table.repeats())) if "count" in table else table
+    markers.check_amounts("reward", rewards := table.numbers("reward"))
     ended = table.missing("action") & ~(np.abs(rewards) > 0)
     table, rewards = table.take(~ended), rewards[~ended]
     coded = {role: table.required_ids(role) for role in ("context", "action")}
-    warn_of_ids(*(ids for ids, _ in coded.values()))
+    markers.check_log(coded["context"][0], coded["action"][0])
     frame = pd.DataFrame({role: ids[codes] for role, (ids, codes) in coded.items()})
     frame["reward"] = rewards
     for role in ("propensity", "action_probability"):
@@ -276,9 +307,12 @@ def read_reward_table(
     return frame
 
 
-def read_feature_table(path: Location, *, encoding: str | None = None) -> pd.DataFrame:
+def read_feature_table(
+    path: Location, *, encoding: str | None = None, missing: Missing = None
+) -> pd.DataFrame:
     """Read a table whose first column holds ids and whose others hold numbers or text."""
-    table, index = labelled_rows(list_files(path), encoding)
+    schema = Schema({}, (), encoding=encoding, markers=Markers.of(missing))
+    table, index = labelled_rows(list_files(path), schema)
     columns = {}
     for role in list(table.columns)[1:]:
         name = role.removeprefix("feature ")
@@ -286,5 +320,9 @@ def read_feature_table(path: Location, *, encoding: str | None = None) -> pd.Dat
             logging.getLogger(__name__).info("The feature %s is read as text.", name)
             columns[name] = text
             continue
-        columns[name] = table.numbers(role)
+        numbers = table.numbers(role)
+        for marker in schema.markers.in_feature(role, numbers):
+            logging.getLogger(__name__).info("In the feature %s, %g is missing.", name, marker)
+            numbers = np.where(numbers == marker, np.nan, numbers)
+        columns[name] = numbers
     return pd.DataFrame(columns, index=index)

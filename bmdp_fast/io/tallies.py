@@ -6,8 +6,6 @@ log, which yields the transitions that straddle pieces. So pieces may cut an epi
 anywhere, and can be counted on different machines.
 """
 
-import re
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -24,7 +22,8 @@ from bmdp_fast.data.counts import (
 )
 from bmdp_fast.data.episodes import endings_of, episodes_from_codes
 from bmdp_fast.tables import ids as vocabulary
-from bmdp_fast.tables.columns import ReadOptions, option
+from bmdp_fast.tables.columns import ReadOptions
+from bmdp_fast.tables.markers import Markers
 from bmdp_fast.tables.rows import (
     Links,
     acting_rows,
@@ -37,13 +36,11 @@ from bmdp_fast.tables.rows import (
     spell_like,
     whole_transitions,
 )
-from bmdp_fast.tables.spelling import warn_of_ids
 from bmdp_fast.tables.table import Table, check_alike, join_tables
 
 Counted = TypeVar("Counted")
 
 _OPENS, _CLOSES = 1, 2
-_WEIGHT = re.compile(r"(?i)weights?|p|prob.*")
 
 
 class MixedIdsError(TypeError):
@@ -52,6 +49,10 @@ class MixedIdsError(TypeError):
     def __init__(self, role: str) -> None:
         super().__init__(role)
         self.role = role
+
+
+class RepeatedEpisodesError(ValueError):
+    """A log says how often each episode occurred, which its pieces cannot keep track of."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ def tally_piece(table: Table, options: ReadOptions) -> Tally:
         table = table if (whole := whole_transitions(table, gaps)).all() else table.take(whole)
         if are_loose(table):
             return _tally_loose(table, gaps)
+    elif "count" in table:
+        raise RepeatedEpisodesError(
+            f"{table.origin} has a count for each episode. Read it whole, with read_episodes."
+        )
     ordered = sort_rows(table, gaps)
     # Whatever does not link here ends a run, and `finish` judges it.
     table, linked = ordered.table, plain_links(ordered, gaps)
@@ -112,25 +117,17 @@ def tally_piece(table: Table, options: ReadOptions) -> Tally:
 
 def are_loose(table: Table) -> bool:
     """Tell a table of transitions that form no episodes."""
-    return "count" in table or ("next_context" in table and not is_marked(table))
+    return "next_context" in table and ("count" in table or not is_marked(table))
 
 
 def _tally_loose(table: Table, gaps: str) -> Tally:
     table = table.take(~table.missing("next_context"))
     if not len(table):
         return Tally(None, (table,))
-    if "count" not in table and (weights := list(filter(_WEIGHT.fullmatch, table.spare))):
-        warnings.warn(
-            f"Each row counts once, whatever its {weights[0]!r}. If that column holds counts, pass "
-            f"{option('count', weights[0])}. Probabilities do not say how much was observed.",
-            stacklevel=2,
-        )
     context_ids, codes = table.ids("context", "next_context")
     no_action = np.zeros(1, np.int64), np.zeros(len(table), np.int32)
     action_ids, actions = table.ids("action") if "action" in table else no_action
-    repeats = table.numbers("count") if "count" in table else np.ones(len(table))
-    for row in np.flatnonzero(~(repeats >= 0) | (repeats != np.floor(repeats)))[:1]:
-        table.refuse(row, f"the count must be a whole number, zero or more, got {repeats[row]:g}.")
+    repeats = table.repeats() if "count" in table else np.ones(len(table))
     counts = counts_from_codes(
         sources=codes[: len(table)],
         actions=actions,
@@ -193,6 +190,8 @@ def finish(total: Tally, options: ReadOptions) -> TransitionCounts:
         return _finish_loose(counts, ends, inner, options)
     ordered = sort_rows(ends, options.gaps)
     ends = ordered.table
+    if "episode" not in ends.made:
+        ends.markers.check("episode", ordered.episode_ids)
     marks = np.asarray(ends.columns.get("mark", np.empty(0)))
     known = marks == _OPENS
     for row in np.flatnonzero(known[:-1] & (marks[1:] != _CLOSES))[:1] + 1:
@@ -226,7 +225,7 @@ def finish(total: Tally, options: ReadOptions) -> TransitionCounts:
     )
     counts = _add(counts, between, ends.spelled)
     assert counts is not None
-    return with_terminals(counts, episodes.terminal_contexts)
+    return with_terminals(counts, episodes.terminal_contexts, ends.markers)
 
 
 def _finish_loose(
@@ -241,13 +240,14 @@ def _finish_loose(
     if (declared := options.terminal_contexts) is None:
         flagged = ends.ids("context", "next_context", rows=(slice(0), ends.flags("terminal")))[0]
         declared = np.setdiff1d(flagged, inner) if len(flagged) else None
-    return with_terminals(counts, declared)
+    return with_terminals(counts, declared, ends.markers)
 
 
-def with_terminals(counts: TransitionCounts, declared: Any) -> TransitionCounts:
-    """Finish the counts of a log by marking the declared contexts as terminal."""
-    warn_of_ids(counts.context_ids, counts.action_ids)
-    if declared is None or not len(terminal := spell_like(counts.context_ids, declared)):
+def with_terminals(counts: TransitionCounts, declared: Any, markers: Markers) -> TransitionCounts:
+    """Finish the counts of a log: check their ids, and mark the declared contexts as terminal."""
+    terminal = [] if declared is None else spell_like(counts.context_ids, declared)
+    markers.check_log(counts.context_ids, counts.action_ids, terminal)
+    if not terminal:
         return counts
     return with_terminal_contexts(counts, terminal)
 

@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bmdp_fast._support.atomic import replacing
+from bmdp_fast.tables.formats.arrow import PARQUET
 from bmdp_fast.tables.formats.blocks import extension
-from bmdp_fast.tables.formats.files import JSON, PARQUET, as_path
+from bmdp_fast.tables.formats.files import JSON, as_path
 from bmdp_fast.tables.spelling import escape
 
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {

@@ -9,6 +9,7 @@ import pandas as pd
 from bmdp_fast._support.arguments import check_choice, check_range
 from bmdp_fast.persistence.archive import Archive
 from bmdp_fast.persistence.fields import (
+    REAL,
     TEXT,
     Field,
     Numbers,
@@ -88,7 +89,15 @@ def _build_schema(owner: Any, values: dict[str, Any]) -> Any:
 
 
 _COLUMN = Record(
-    Column, {"name": _Label(), "kind": TEXT, "dtype": TEXT, "levels": Each(_Label())}, _build_column
+    Column,
+    {
+        "name": _Label(),
+        "kind": TEXT,
+        "dtype": TEXT,
+        "levels": Each(_Label()),
+        "markers": Each(REAL),
+    },
+    _build_column,
 )
 SCHEMA = Record(Schema, {"columns": Each(_COLUMN), "library": TEXT}, _build_schema)
 

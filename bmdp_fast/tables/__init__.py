@@ -8,6 +8,7 @@ A source passes through the modules in this order:
 - `shapes` recognises tables that do not have a row per step, such as wide ones.
 - `table` holds the chosen columns and the place that each row came from.
 - `spelling` reads ids and numbers from text, and `times` reads dates.
+- `markers` leaves out or refuses values, such as NA and -999, that stand for a missing one.
 - `rows` orders the rows, links them into episodes and returns the flat arrays of a log.
 - `vectors` does the same for a log whose observations are vectors.
 
@@ -24,6 +25,7 @@ __all__ = [
     "formats",
     "ids",
     "labels",
+    "markers",
     "rows",
     "schema",
     "sequences",

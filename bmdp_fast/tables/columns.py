@@ -5,11 +5,14 @@ import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bmdp_fast._support.arguments import check_choice, check_integer
+from bmdp_fast.tables.markers import Markers, Missing
+from bmdp_fast.tables.spelling import AS_VECTORS
 
 _CONTEXTS = ("context", "observation obs", "state microstate s")
 _TIMES = (
@@ -65,20 +68,31 @@ REWARD_NAMES = {
     "reward": (*USUAL_NAMES["reward"], "rating", "click clicked isclick", "score star bookrating"),
     "propensity": ("propensity propensities", "propensityscore pscore"),
     "action_probability": USUAL_NAMES["action_probability"][:2],
+    "count": (),
 }
 # Every column that carries one of these counts.
 FLAGS = ("terminal", "done", "last")
 ID_ROLES = ("episode", "context", "action", "next_context", "id")
 VECTOR_ROLES = ("context", "next_context", "action")
-AS_VECTORS = "read_trajectories (--vectors)"
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _PAIRS = {"from": "to", "source": "target", "src": "dst"}
 _ENDINGS = ("", "s", "id", "ids", "idx", "index", "no", "nr", "num", "number")
+# Names of a column that may say how often its row occurred.
+_WEIGHT = re.compile(
+    r"(sample|sampling|case|row|path|edge|transition|total|n|num)?"
+    r"(counts?|cnt|weights?|wt|wgt|freq|frequency|occurrences?|conversions)|n|nobs|w|times|total"
+)
+_MAX_NAME = 200  # Characters that tell a name. A longer cell is data, and is slow to match.
 
 
 def plain(name: object) -> str:
     """Reduce a header to lower-case letters and digits, without a unit in brackets."""
-    text = re.sub(r"(?<=\w)\s*(\(.*\)|\[.*\])\s*$", "", str(name).casefold())
+    return _plain(str(name)[:_MAX_NAME])
+
+
+@lru_cache(2**14)
+def _plain(name: str) -> str:
+    text = re.sub(r"(?<=\w)\s*(\(.*\)|\[.*\])\s*$", "", name.casefold())
     return re.sub(r"[\W_]", "", re.sub(r"(?<=\w)'$", "prime", text))
 
 
@@ -145,6 +159,15 @@ def next_names(context: str) -> str:
     return " ".join([*names, "next"])
 
 
+def next_column(name: str, positions: dict[str, int]) -> int | None:
+    """Return the position of next_obs_0 or obs_0_next for obs_0, if there is one."""
+    stem = name.rstrip("0123456789")
+    spellings = [word + name[len(stem) :] for word in next_names(stem).split()] + [f"{name}next"]
+    return next(
+        (positions[word] for word in spellings if word in positions and "next" in word), None
+    )
+
+
 def is_index(name: object) -> bool:
     """Tell the row numbers that pandas, R and spreadsheets put in front."""
     return re.fullmatch(r"|unnamed\d+|index|idx|row|rownames|indexlevel0", plain(name)) is not None
@@ -153,13 +176,15 @@ def is_index(name: object) -> bool:
 class ColumnChoice(NamedTuple):
     """The position in `header` of each column to read. The first `n_own` are the source's own.
 
-    `spare` names the columns that have no role, and so might be the episode's.
+    `spare` names the columns that have no role, and so might be the episode's. `weights` names
+    those that might say how often a row occurred.
     """
 
     roles: dict[str, int]
     header: list[Any]
     n_own: int
     spare: tuple[str, ...]
+    weights: tuple[str, ...]
     schema: "Schema"
 
 
@@ -177,6 +202,8 @@ class Schema:
     layout: str = "auto"
     names: Sequence[str] | None = None
     encoding: str | None = None
+    markers: Markers = field(default_factory=Markers)
+    vectors: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.names, str) or not (self.names is None or np.iterable(self.names)):
@@ -207,7 +234,7 @@ class Schema:
     @property
     def vector_roles(self) -> tuple[str, ...]:
         """The roles that may have several columns, or an array in each row."""
-        return VECTOR_ROLES if self.layout == "vectors" else ()
+        return VECTOR_ROLES if self.vectors else ()
 
     def candidates(self, header: Sequence[Any]) -> dict[str, list[int]]:
         """Return the positions that could play each role."""
@@ -215,10 +242,15 @@ class Schema:
         found: dict[str, list[int]] = {}
         for role, wanted in self.chosen.items():
             if wanted is not None:
-                found[role] = [at for name in _listed(wanted) for at in _positions(header, name)]
+                found[role] = list(chain.from_iterable(_positions(header, _listed(wanted))))
         taken = {at for positions in found.values() for at in positions}
         for role, groups in self.usual.items():
             if role in self.chosen:
+                continue
+            if role == "next_context" and len(_listed(self.chosen.get("context"))) > 1:
+                places = {name: at for at, name in enumerate(names) if at not in taken}
+                later = (next_column(names[at], places) for at in found["context"])
+                found[role] = [at for at in later if at is not None]
                 continue
             if role == "next_context" and found.get("context"):
                 unpaired = (name for name in ("state", "obs", "observation") if name not in names)
@@ -246,22 +278,41 @@ class Schema:
         if self.layout == "wide":
             return self._wide_columns(header, found, origin)
         listing = ", ".join(repr(name) for name in header[:20]) or "none"
-        for name in (name for wanted in self.chosen.values() for name in _listed(wanted)):
-            if not _positions(header, name):
+        named = [name for wanted in self.chosen.values() for name in _listed(wanted)]
+        for name, positions in zip(named, _positions(header, named), strict=True):
+            if not positions:
                 raise ValueError(f"{origin} has no column {name!r}. Its columns: {listing:.300}.")
-        is_log, several = "episode" in self.usual, (*FLAGS, *self.vector_roles)
+        is_log, several = "episode" in self.usual, {*FLAGS, *self.vector_roles}
+        # Columns that the caller lists for one role are the parts of one id.
+        several |= {
+            role
+            for role in (*ID_ROLES, "count")
+            if len(_listed(self.chosen.get(role))) == len(found.get(role, ())) > 1
+        }
+        if "context" in several - {*self.vector_roles} and "next_context" in found:
+            if len(found["next_context"]) != len(found["context"]):
+                raise ValueError(
+                    f"{origin} must have a column of the next context for each column of the "
+                    f"context. Name them with {option('next_context')}, once for each."
+                )
+            several.add("next_context")
         for role in self.required:
             if role not in found:
                 problem = f"{origin} has no {role} column. Its columns: {listing:.300}. "
                 problem += f"Name it with {option(role)}."
                 if is_log and numbered_series(header, role):
                     raise VectorError(problem)
+                if not is_log and len(header) > len(found) + 1:
+                    problem += (
+                        " If it is a grid, with a row per context and a column per action, pass "
+                        'layout="matrix" (--layout matrix).'
+                    )
                 hinted = is_log and not self.vector_roles and len(header) > len(found) + 1
                 raise ValueError(str(VectorError(problem)) if hinted else problem)
         for role, positions in found.items():
             if len(positions) > 1 and role not in (*self.skipped, *several):
                 first, second = (header[at] for at in positions[:2])
-                parts = isinstance(self.chosen.get(role), list) or str(second).endswith("[1]")
+                parts = str(second).endswith("[1]")
                 raise (VectorError if is_log and parts and role == "context" else ValueError)(
                     f"{origin} has two columns that could hold the {role}, {first!r} and "
                     f"{second!r}. Rename one, or choose with {option(role)}."
@@ -276,17 +327,23 @@ class Schema:
         self, header: Sequence[Any], found: dict[str, list[int]], origin: str
     ) -> dict[str, int]:
         ids = found.get("episode") or [at for at, name in enumerate(header) if plain(name) == "id"]
-        ids = [] if self.chosen.get("episode", "") is None else ids[:1]
+        ids = [] if self.chosen.get("episode", "") is None else ids
+        ids = ids if "episode" in self.chosen else ids[:1]
+        counts = found.get("count", [])
         steps = step_series(header, self.chosen.get("context"))
         if not any(character.isdigit() for name in header for character in plain(name)):
-            others = [at for at, name in enumerate(header) if at not in ids and not is_index(name)]
+            others = [
+                at
+                for at, name in enumerate(header)
+                if at not in (*ids, *counts) and not is_index(name)
+            ]
             steps = steps if len(steps) > 1 else others
         if len(steps) < 2:
             raise ValueError(
                 f"{origin} has no one series of columns, such as t1, t2, t3. Name the first column "
                 f"of the series with {option('context')}."
             )
-        return _numbered({"episode": ids, "context": steps})
+        return _numbered({"episode": ids, "context": steps, "count": counts})
 
     def select(self, own: Sequence[Any], origin: str, keys: Iterable[str] = ()) -> ColumnChoice:
         """Choose the columns to read, among a source's own and the `keys` of its folders."""
@@ -294,27 +351,33 @@ class Schema:
         roles = self.match(header, origin)
         if self.usual:
             _log_choice(header, roles)
-        spare = tuple(
-            str(name)
-            for at, name in enumerate(own)
-            if at not in roles.values()
-            and not is_index(name)
-            and "episode" not in self.chosen
-            and not any(plain(name) in _spellings(" ".join(self.usual[r])) for r in self.chosen)
-        )
+        used = set(roles.values())
+        known = _spellings(" ".join(name for role in self.chosen for name in self.usual[role]))
+        unused = [str(name) for at, name in enumerate(own) if at not in used and not is_index(name)]
+        others = tuple(name for name in unused if plain(name) not in known)
+        spare = () if "episode" in self.chosen else others
+        # In a bare list of edges, a column of any name may be their weight.
+        edges = "next_context" in roles and not {"action", "step"} & roles.keys()
+        weights = [name for name in unused if _WEIGHT.fullmatch(plain(name))]
+        weights = [] if "count" in self.chosen else weights or [*others] * edges
         # Without episodes or actions, the skipped columns help to tell where an episode ends.
         skipped = self.skipped if {"episode", "action"} <= roles.keys() else ()
         roles = {role: at for role, at in roles.items() if role not in skipped}
-        return ColumnChoice(roles, header, len(own), spare, self)
+        return ColumnChoice(roles, header, len(own), spare, tuple(weights), self)
 
 
 def _listed(wanted: Any) -> list[Any]:
     return wanted if isinstance(wanted, list) else [wanted] * (wanted is not None)
 
 
-def _positions(header: Sequence[Any], wanted: Any) -> list[int]:
-    exact = [at for at, name in enumerate(header) if name == wanted]
-    return exact or [at for at, name in enumerate(header) if plain(name) == plain(wanted)]
+def _positions(header: Sequence[Any], wanted: list[Any]) -> list[list[int]]:
+    """Return the positions of each wanted name or, where it has none, of names spelled like it."""
+    exact: dict[Any, list[int]] = {}
+    alike: dict[str, list[int]] = {}
+    for at, name in enumerate(header if wanted else ()):
+        exact.setdefault(name, []).append(at)
+        alike.setdefault(plain(name), []).append(at)
+    return [exact.get(name) or alike.get(plain(name), []) for name in wanted]
 
 
 def _numbered(found: dict[str, list[int]]) -> dict[str, int]:
@@ -328,7 +391,8 @@ def _numbered(found: dict[str, list[int]]) -> dict[str, int]:
 
 def _log_choice(header: Sequence[Any], roles: dict[str, int]) -> None:
     """Say which columns were taken, unless their names make that plain."""
-    ignored = [n for at, n in enumerate(header) if at not in roles.values() and not is_index(n)]
+    used = set(roles.values())
+    ignored = [n for at, n in enumerate(header) if at not in used and not is_index(n)]
     if ignored or any(plain(header[at]) != plain(role) for role, at in roles.items()):
         taken = ", ".join(f"{role}={header[at]}" for role, at in roles.items())
         rest = f" Ignored: {', '.join(map(str, ignored)):.200}." if ignored else ""
@@ -355,7 +419,7 @@ def option(role: str, name: str | None = "NAME") -> str:
 
 
 GAPS = ("error", "split", "join")
-LAYOUTS = ("auto", "lines", "sequence", "wide", "bandit", "matrix")
+LAYOUTS = ("auto", "lines", "sequence", "paths", "wide", "bandit", "matrix")
 NUMBERS = ("reward", "arrival_reward", "action_probability")  # Counting has no use for these.
 
 Columns = Mapping[str, Hashable | list[Hashable]] | None
@@ -373,6 +437,8 @@ class ReadOptions:
     terminated: bool = False
     names: Sequence[str] | None = None
     encoding: str | None = None
+    missing: Missing = None
+    sheets: Sequence[str] | None = None
     counting: bool = False
 
     def __post_init__(self) -> None:
@@ -390,5 +456,13 @@ class ReadOptions:
         """The columns to look for."""
         chosen = {} if self.columns is None else self.columns
         skipped = NUMBERS if self.counting else ()
-        said = self.layout, self.names, self.encoding
-        return Schema(USUAL_NAMES, ("context",), chosen, skipped, *said)
+        return Schema(
+            USUAL_NAMES,
+            ("context",),
+            chosen,
+            skipped,
+            self.layout,
+            self.names,
+            self.encoding,
+            Markers.of(self.missing),
+        )

@@ -2,7 +2,7 @@
 
 Rows are numbered by episode and step (`number_rows`) and sorted (`sort_rows`). `link_rows` then
 decides which neighbours are transitions and how each episode ends, and `chain_rows` turns the
-linked rows into codes. `log_fields` does all but the first.
+linked rows into codes. `flat_log` does all but the first.
 """
 
 import warnings
@@ -15,7 +15,7 @@ from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import FLAGS, NUMBERS, ReadOptions, is_time, option, plain
 from bmdp_fast.tables.sequences import close_episodes, final_contexts
-from bmdp_fast.tables.spelling import NULLS, as_integers, warn_of_ids
+from bmdp_fast.tables.spelling import NULLS, as_integers
 from bmdp_fast.tables.table import FILE_SHIFT, Table
 from bmdp_fast.tables.times import IN_ORDER, NO_STEP, read_times
 
@@ -40,13 +40,17 @@ def number_rows(table: Table, options: ReadOptions, first_row: int = 0) -> Table
 
     Without episodes, a file is one episode, which flags may cut. Without steps, rows are steps.
     """
-    files = table.places >> FILE_SHIFT << FILE_SHIFT
     unmarked = not any(role in table for role in ("episode", "next_context", *FLAGS))
     # Logged chances of actions, with nothing to mark episodes, suggest a bandit.
     chances = "action_probability" in table and "episode" not in options.schema.chosen
     bandit = unmarked and chances and "step" not in table and not table.spare
-    if options.layout == "bandit" or bandit:
+    bandit |= options.layout == "bandit"
+    # A row that is a whole episode, or a transition of none, may stand for many like it.
+    if bandit or "step" in table.made or ("next_context" in table and not is_marked(table)):
+        table.refuse_weights()
+    if bandit:
         table = table.without("episode", "step", "next_context", *FLAGS)
+        table = table.without_marked("action")
         if "action" not in table or table.missing("action").any():
             row = table.missing("action").argmax() if "action" in table else 0
             table.refuse(row, "the action is missing, and each row of a bandit log needs one.")
@@ -55,17 +59,19 @@ def number_rows(table: Table, options: ReadOptions, first_row: int = 0) -> Table
         table = table if "episode" in table else table.without("step")
     elif (table.spare or chances) and len(table):
         raise ValueError(
-            f"{table.origins[int(files[0]) >> FILE_SHIFT].rsplit(',', 1)[0]} has no episode "
+            f"{table.origin} has no episode "
             f"column. Its other columns: {', '.join(map(repr, table.spare)) or 'none':.300}. Name "
             f"it with {option('episode')}, or pass "
             f"{option('episode', None)} if all the rows are one episode"
             + (f", or {BANDIT} if each row is one." if "action" in table else ".")
         )
+    files = table.places >> FILE_SHIFT << FILE_SHIFT
     if "step" not in table:
         # With no episode column a blank row may mean anything, so it leaves a gap.
         counted = files + np.arange(first_row, first_row + len(table))
         table = table.adding(step=counted if "episode" in table else table.places)
-    return table if "episode" in table else table.adding(episode=files)
+    table = table if "episode" in table else table.adding(episode=files)
+    return table.without_marked("episode", "step")
 
 
 def _step_values(table: Table, episodes: Ints, gaps: str) -> tuple[Array, bool]:
@@ -128,7 +134,10 @@ def refuse_repeat(table: Table, row: int) -> None:
     elif table.places[row] >> FILE_SHIFT != table.places[other] >> FILE_SHIFT:
         mend = "If each file numbers its own episodes, read them apart and add the results."
     else:
-        mend = f"Delete a row given twice, or give each episode an id of its own. {IN_ORDER}"
+        mend = (
+            "Delete a row given twice. If it takes several columns to name an episode, list them: "
+            f"columns={{'episode': [...]}} (--column episode=NAME, once for each). {IN_ORDER}"
+        )
     step = table.show("step", max(row, other))
     table.refuse(
         row, f"{name_episode(table, row)} has step {step} twice; see {table.where(other)}. {mend}"
@@ -151,9 +160,14 @@ class Links(NamedTuple):
     unclosed: Bools
 
 
+def _splits(table: Table, gaps: str, role: str) -> bool:
+    """Tell whether an empty cell cuts its episode, as it does where markers were declared."""
+    return gaps == "split" or bool(table.markers.values(role))
+
+
 def is_marked(table: Table) -> bool:
     """Tell whether an episode column or flags say where the episodes end."""
-    return "episode" not in table.made or _has_flags(table)
+    return ("episode" in table and "episode" not in table.made) or _has_flags(table)
 
 
 def whole_transitions(table: Table, gaps: str) -> Bools:
@@ -167,7 +181,7 @@ def whole_transitions(table: Table, gaps: str) -> Bools:
         whole = ~absent | (table.flags("terminal") & _acts(table))
     for role in ("context", "action", *(() if is_marked(table) else ("next_context",))):
         if role in table and (absent := whole & table.missing(role)).any():
-            if gaps != "split":
+            if not _splits(table, gaps, role):
                 table.refuse(
                     absent.argmax(),
                     f'the {role} is missing. Fill it in, or pass gaps="split" (--gaps split) to '
@@ -214,7 +228,8 @@ def _link_transitions(ordered: Ordered, options: ReadOptions, known: Bools) -> L
     due = _padded(ordered.same, table) & ~table.flags(*FLAGS)
     continues = _continues(table)
     broken = due & ~continues & ~known
-    if options.gaps != "split" and not options.counting and "episode" not in table.made:
+    splits = _splits(table, options.gaps, "context") or _splits(table, options.gaps, "action")
+    if not splits and not options.counting and "episode" not in table.made:
         for row in np.flatnonzero(broken)[:1] + 1:
             table.refuse(
                 row,
@@ -258,11 +273,11 @@ def _link_steps(ordered: Ordered, options: ReadOptions, known: Bools) -> Links:
         _refuse_gap(table, int(apart.argmax()) + 1)
     linked = due if gaps == "join" else due & ~apart
     if (absent := table.missing("context")).any():
-        if gaps != "split":
+        if not _splits(table, gaps, "context"):
             table.refuse(absent.argmax(), f"the context is missing. Fill it in, or pass {_SPLIT}.")
         linked &= ~absent & ~np.roll(absent, -1)
     if "action" in table and (absent := linked & table.missing("action")).any():
-        if gaps != "split":
+        if not _splits(table, gaps, "action"):
             table.refuse(
                 absent.argmax(),
                 f"the action is missing, yet {name_episode(table, absent.argmax())} goes on. A "
@@ -313,8 +328,27 @@ def _refuse_gap(table: Table, row: int) -> None:
     table.refuse(row, problem)
 
 
-def log_fields(table: Table, options: ReadOptions) -> dict[str, Any]:
-    """Return the flat arrays of a log, by the names of its fields, from numbered rows."""
+class FlatLog(NamedTuple):
+    """The flat arrays of a log, by the names of its fields, and the ordered rows that gave them."""
+
+    fields: dict[str, Any]
+    table: Table
+    links: Links
+
+    def repeats(self) -> Floats:
+        """Return how many times each episode occurred, by the table's column of counts."""
+        return self.table.repeats()[~self.links.linked & ~self.table.missing("context")]
+
+    def sources(self) -> tuple[Table, Ints]:
+        """Return the rows that hold a context, and the position of each among the log's."""
+        present = ~self.table.missing("context")
+        firsts = np.roll(~self.links.linked[present], 1)
+        shifts = self.fields["offsets"][:-1] - np.flatnonzero(firsts)
+        return self.table.take(present), np.arange(len(firsts)) + shifts[np.cumsum(firsts) - 1]
+
+
+def flat_log(table: Table, options: ReadOptions) -> FlatLog:
+    """Order and link numbered rows, and return the log that they hold."""
     if options.lag > 1:
         table = table.without(*NUMBERS) if options.counting else table
         for role in {"action", "reward", "arrival_reward"} & table.columns.keys():
@@ -322,7 +356,7 @@ def log_fields(table: Table, options: ReadOptions) -> dict[str, Any]:
                 f"lag is {options.lag}, but no one {role} leads from a context to the one "
                 f"{options.lag} steps later. Leave that column out with {option(role, None)}."
             )
-    if "count" in table:
+    if "count" in table and "next_context" in table:
         raise ValueError(
             "A table with a count column holds no episodes. Read it with read_counts, or leave "
             f"that column out with {option('count', None)}."
@@ -333,6 +367,10 @@ def log_fields(table: Table, options: ReadOptions) -> dict[str, Any]:
         table = table.take(whole)
     ordered = sort_rows(table, options.gaps)
     table, links = ordered.table, link_rows(ordered, options)
+    if "episode" not in table.made:
+        table.markers.check("episode", ordered.episode_ids)
+    for role in {"reward", "arrival_reward"} & table.columns.keys():
+        table.markers.check_amounts(role, table.numbers(role)[acting_rows(table, links)])
     if "reward" in table and "next_context" not in table and not options.counting:
         table, links = _keep_last_rewards(ordered, links, options)
     fields = chain_rows(table, links, options.terminal_contexts) | _step_numbers(table, links)
@@ -340,8 +378,13 @@ def log_fields(table: Table, options: ReadOptions) -> dict[str, Any]:
     uncut = len(fields["offsets"]) - 1 == len(ordered.episode_ids)
     if uncut and "episode" not in table.made and not table.missing("context").any():
         fields["episode_ids"] = ordered.episode_ids
-    warn_of_ids(fields["context_ids"], fields.get("action_ids", np.zeros(1, np.int64)))
-    return fields
+    action_ids = fields.get("action_ids", np.zeros(1, np.int64))
+    table.markers.check_log(fields["context_ids"], action_ids, fields["terminal_contexts"])
+    if "count" in table:
+        repeats = table.repeats()
+        for row in np.flatnonzero(ordered.same & (repeats[1:] != repeats[:-1]))[:1] + 1:
+            table.refuse(row, f"the count of {name_episode(table, row)} changes between rows.")
+    return FlatLog(fields, table, links)
 
 
 def spell_like(ids: Array, given: Any) -> list[Any]:
@@ -420,6 +463,8 @@ def _keep_last_rewards(ordered: Ordered, links: Links, options: ReadOptions) -> 
     if unsaid and not (lost & ~acts).any() and _show_endings(table, acting, acts & ~acting, paid):
         return table, link_rows(ordered, replace(options, terminated=True))
     doubtful = lost & ~(cut & acts) & ~table.flags("last") & (options.gaps != "split")
+    if table.markers.values("context"):  # A declared marker cuts its episode off.
+        doubtful &= ~table.missing("context") & ~np.roll(table.missing("context"), -1)
     for row in np.flatnonzero(doubtful)[:1]:
         ending = "If every episode ended with its last action, pass terminated=True (--terminated)"
         table.refuse(

@@ -64,12 +64,15 @@ class Column:
         The pandas type that `decode` gives back, or "ordered" for ordered categories.
     levels : tuple
         The values of text or of a category, by code.
+    markers : tuple
+        Numbers, such as -999, that stand for a missing value.
     """
 
     name: str | int
     kind: str
     dtype: str
     levels: tuple[Any, ...] = ()
+    markers: tuple[float, ...] = ()
 
     @property
     def categorical(self) -> bool:
@@ -240,6 +243,14 @@ class Schema(Frozen):
         by name, and their other columns are ignored. Arrays and lists are matched by position. An
         array of numbers is taken as encoded already, so encoding twice changes nothing.
         """
+        numbers = self._encode(table)
+        if marked := [(at, c.markers) for at, c in enumerate(self.columns) if c.markers]:
+            numbers = numbers.copy()
+            for at, markers in marked:
+                numbers[np.isin(numbers[:, at], markers), at] = np.nan
+        return numbers
+
+    def _encode(self, table: Any) -> Floats:
         if isinstance(table, np.ndarray) and table.dtype.names:
             table = pd.DataFrame(np.atleast_1d(table))
         if isinstance(table, pd.Series):

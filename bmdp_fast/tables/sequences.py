@@ -1,6 +1,6 @@
 """Turning arrays and ragged lists, with a row per episode, into the flat fields of `Episodes`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from bmdp_fast._support.arguments import (
     check_shape,
 )
 from bmdp_fast.tables import ids as vocabulary
+from bmdp_fast.tables.markers import Markers
 
 
 def episode_fields(
@@ -23,23 +24,36 @@ def episode_fields(
     n_contexts: int | None,
     n_actions: int | None,
     terminated: Any,
+    markers: Markers,
 ) -> dict[str, Any]:
     """Return the fields of `Episodes.from_arrays`. `steps` has the per-transition arguments."""
     contexts, steps = _without_padding(contexts, steps)
     contexts, lengths = flatten("contexts", contexts)
-    context_ids, contexts = _encode("contexts", contexts, n_contexts)
     if not lengths.all():
         raise ValueError(f"Episode {np.argmin(lengths)} has no context. Leave it out.")
     flags = None if terminated is None else check_flags(terminated, len(lengths))
     given = {name: flatten(name, values) for name, values in steps.items() if values is not None}
     n_steps = count_steps(lengths, {name: sizes for name, (_, sizes) in given.items()}, flags)
-    fields: dict[str, Any] = {"terminated": (n_steps == lengths) if flags is None else flags}
-    for name, (values, _) in given.items():
+    ended = (n_steps == lengths) if flags is None else flags
+    columns = {name: values for name, (values, _) in given.items()}
+    if "rewards" in columns and markers.values("reward"):
+        rewards = columns["rewards"]
+        columns["rewards"] = np.where(markers.flag("reward", rewards), np.nan, rewards)
+    if markers.values("context") or markers.values("action"):
+        cut = _cut_at_markers(contexts.ravel(), columns, lengths, n_steps, markers)
+        contexts, lengths, n_steps = contexts.ravel()[cut.rows], cut.lengths, cut.n_steps
+        columns = {name: values.ravel()[cut.steps] for name, values in columns.items()}
+        ended = ended[cut.parents] & cut.last
+    context_ids, contexts = _encode("contexts", contexts, n_contexts)
+    fields: dict[str, Any] = {"terminated": ended}
+    for name, values in columns.items():
         if name == "actions":
             fields["action_ids"], codes = _encode(name, values, n_actions)
             fields[name] = codes.ravel()
         else:
             fields[name] = check_floats(name, values, allow_nan=True).flatten()
+    if "rewards" in fields:
+        markers.check_amounts("reward", fields["rewards"])
     if "actions" not in given and n_actions not in (None, 1):
         raise ValueError(f"n_actions is {n_actions}, but no actions were given.")
     fields |= {
@@ -50,6 +64,41 @@ def episode_fields(
     if (unclosed := n_steps == lengths).any():
         fields |= close_episodes(contexts.ravel(), fields["offsets"], context_ids, unclosed)
     return fields
+
+
+class _Pieces(NamedTuple):
+    """The contexts (`rows`) and the `steps` that are kept, and the pieces of episodes they form."""
+
+    rows: Bools
+    steps: Bools
+    lengths: Ints
+    n_steps: Ints
+    parents: Ints
+    last: Bools
+
+
+def _cut_at_markers(
+    contexts: Array, columns: dict[str, Array], lengths: Ints, n_steps: Ints, markers: Markers
+) -> _Pieces:
+    """Leave out the marked contexts, and every step that has one or has a marked action."""
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    acts = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners] < n_steps[owners]
+    present, usable = ~markers.flag("context", contexts), acts.copy()
+    if not present.any():
+        raise ValueError("Every context is one of the values in missing.")
+    if "actions" in columns:
+        usable[acts] = ~markers.flag("action", columns["actions"].ravel())
+    rows = np.flatnonzero(present)
+    final = np.append(owners[rows[1:]] != owners[rows[:-1]], True)
+    linked = ~final & (np.diff(rows, append=-1) == 1) & usable[rows]
+    # An episode with as many actions as contexts keeps its last one, before any padding.
+    closing = final & (n_steps == lengths)[owners[rows]] & usable[rows]
+    kept = np.zeros(len(owners), dtype=bool)
+    kept[rows] = linked | closing
+    ends = np.flatnonzero(~linked)
+    sizes = np.diff(ends, prepend=-1)
+    parents = owners[rows[ends]]
+    return _Pieces(present, kept[acts], sizes, sizes - 1 + closing[ends], parents, final[ends])
 
 
 def unmasked_lengths(rows: Any) -> Ints:

@@ -1,15 +1,39 @@
-"""Tables that are not a row per step: wide tables of sequences, and matrices of counts."""
+"""Tables that do not have a row per step and a column per role.
+
+Wide tables and columns of paths have a row per episode, matrices have no episodes, and an id may be
+spread over several columns. `with_shape` recognises them, and `reshaped` gives them the usual form.
+"""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from bmdp_fast.tables.columns import Schema, is_index, plain, role_of, step_series
-from bmdp_fast.tables.spelling import NULLS
-from bmdp_fast.tables.table import Table, join_columns, padded
+from bmdp_fast._kernels.types import Ints
+from bmdp_fast.tables.columns import (
+    ID_ROLES,
+    Schema,
+    VectorError,
+    is_index,
+    option,
+    plain,
+    role_of,
+    step_series,
+)
+from bmdp_fast.tables.spelling import NULLS, as_integers
+from bmdp_fast.tables.table import Coded, Column, Table, coded_text, join_columns, padded
+
+SAMPLE_ROWS = 20  # Below a header, from which its table's shape is told.
+PATH_NAME = re.compile(r".*(path|journey|route|sequence|trace)s?")
+_ARROW = re.compile(r"-{0,2}>+|=>|→|»")
+# A lone sign without spaces, as in age>30, is no evidence of a path.
+_PLAIN_ARROW = re.compile(r"\S (?:>+|»|=>) \S|->|→|[^>]>[^>]{1,200}>")
+_FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 
 
 class MatrixError(ValueError):
@@ -17,6 +41,58 @@ class MatrixError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.args[0]} holds a matrix, not episodes. Read it with read_counts."
+
+
+def may_have_shape(schema: Schema, header: Sequence[Any]) -> bool:
+    """Tell whether `with_shape` needs to see a table's first rows."""
+    if "episode" not in schema.usual or schema.vectors or schema.layout not in ("auto", "paths"):
+        return False
+    found = schema.candidates(header).keys()
+    return not ({"episode", "context"} <= found and found & {"action", "next_context"})
+
+
+def with_shape(
+    schema: Schema, header: Sequence[Any], rows: list[list[str]], *, tabular: bool = True
+) -> Schema:
+    """Return the schema with the layout that a header and the first rows below it show."""
+    if not may_have_shape(schema, header):
+        return schema
+    if (paths := _as_paths(schema, header, rows)) is not None:
+        return paths
+    shape = schema.layout == "auto" and guess_shape(schema, header, rows, tabular=tabular)
+    return replace(schema, layout=shape) if shape else schema
+
+
+def are_paths(texts: Sequence[str]) -> bool:
+    """Tell texts such as "a > b > c". Many paths may have a single step, and so no arrow."""
+    arrows = [text for text in texts if _ARROW.search(text) and "<" not in text]
+    return 4 * len(arrows) >= len(texts) and any(map(_PLAIN_ARROW.search, arrows))
+
+
+def split_path(text: str) -> list[str]:
+    """Return the ids along a path. An arrow at its end leads nowhere."""
+    ids = [part.strip() for part in _ARROW.split(text)]
+    return ids if ids[-1] or len(ids) == 1 else ids[:-1]
+
+
+def _as_paths(schema: Schema, header: Sequence[Any], rows: list[list[str]]) -> Schema | None:
+    """Return a schema for the table's column of paths, if it has one and a row per episode."""
+
+    def cells(at: int) -> list[str]:
+        return [row[at] for row in rows if at < len(row) and row[at]]
+
+    columns = schema.candidates(header).get("context") or range(len(header))
+    arrowed = [at for at in columns if are_paths(cells(at))]
+    if len(arrowed) != 1:
+        return None
+    paths = replace(schema, layout="paths", chosen={**schema.chosen, "context": header[arrowed[0]]})
+    found = paths.candidates(header)
+    # Otherwise such text may be one id, as the trail to a page is.
+    ids = list(zip(*map(cells, found.get("episode", [])), strict=False))
+    stepless = "step" not in found or PATH_NAME.fullmatch(plain(header[arrowed[0]]))
+    apart = len(set(ids)) == len(ids) and schema.chosen.get("episode", "") is not None
+    plain_table = stepless and apart and not {"action", "next_context"} & found.keys()
+    return paths if schema.layout == "paths" or plain_table else None
 
 
 def guess_shape(
@@ -28,8 +104,10 @@ def guess_shape(
     """
     found, names = schema.candidates(header), [str(name) for name in header]
     labels = [row[0] for row in rows if row]
-    shared = sum(label in names[1:] for label in labels)
-    counts = all(cell[:1].isdigit() or cell in ("", "nan") for row in rows for cell in row[1:])
+    shared = sum(map(set(names[1:]).__contains__, labels))
+    counts = all(
+        cell[:1].isdigit() or cell in ("", "nan", "None") for row in rows for cell in row[1:]
+    )
     # pandas numbers the rows and the columns of any table like this.
     numbered = is_index(names[0]) and names[1:] == list(map(str, range(len(names) - 1)))
     distinct = len(set(labels)) == len(labels) and len(set(names)) == len(names)
@@ -45,7 +123,7 @@ def guess_shape(
         {names[at] for at in step_series(header)},
         {cell for row in rows for cell in row},
     )
-    if len(series) < 3 or series & cells or found.keys() - {"episode"}:
+    if len(series) < 3 or series & cells or found.keys() - {"episode", "count"}:
         return None
     has_ids = "episode" in found or is_index(names[0]) or plain(names[0]) == "id"
     forms = [{re.sub(r"\d+", "#", text) for text in texts} for texts in (series, cells)]
@@ -53,16 +131,87 @@ def guess_shape(
     return "wide" if (has_ids or unlike) and max(map(len, rows), default=0) <= len(names) else None
 
 
-def unfold(table: Table) -> Table:
+def reshaped(table: Table, schema: Schema) -> Table:
+    """Return a table with a row per step, a column per role, and its declared markers emptied."""
+    if schema.layout == "paths":
+        table = _split_paths(table)
+    table = table.marked(schema.markers)
+    if schema.layout == "wide":
+        table = _unfold(table)
+    for role in ID_ROLES:
+        if f"{role} 2" in table and role not in schema.vector_roles:
+            table = _combine(table, role)
+    return table
+
+
+def _split_paths(table: Table) -> Table:
+    """Spread a column of paths into a row per context."""
+    for name in table.without("context", "episode", "step", "count").columns:
+        raise ValueError(
+            f"A path is a whole episode, so the {role_of(name)} in {table.names[name]!r} belongs "
+            f"to none of its steps. Leave it out with {option(role_of(name), None)}."
+        )
+    table.require("context")
+    column = table.columns["context"]
+    column = column if isinstance(column, Coded) else Coded(*pd.factorize(column))
+    paths = [split_path(str(text)) for text in column.values]
+    sizes = np.array([len(path) for path in paths], dtype=np.int64)
+    ids = np.fromiter(chain.from_iterable(paths), dtype=object)
+    lengths = sizes[column.codes]
+    rows = np.repeat(np.arange(len(table)), lengths)
+    steps = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+    cells = coded_text(*pd.factorize(ids), trim=False)
+    contexts = cells[(np.cumsum(sizes) - sizes)[column.codes][rows] + steps]
+    return _as_episodes(table.without("step"), rows, steps, contexts)
+
+
+def _as_episodes(table: Table, rows: Ints, steps: Ints, contexts: Column) -> Table:
+    """Return a row for each of the contexts, which came from `rows` that each hold an episode."""
+    table = table.without("context").take(rows)
+    table = replace(table, columns={**table.columns, "context": contexts}, spare=())
+    table = table.adding(step=steps)
+    return table if "episode" in table else table.adding(episode=table.places)
+
+
+def _combine(table: Table, role: str) -> Table:
+    """Join the columns of a role into one id, spelled as a tuple is. It is empty if any part is."""
+    names = [name for name in table.columns if role_of(name) == role]
+    filled = ~np.any([table.missing(name) for name in names], axis=0)
+    words, parts, codes = [], [], np.zeros(np.count_nonzero(filled), np.int64)
+    for name in names:
+        column = table.columns[name][filled]
+        column = column.compact() if isinstance(column, Coded) else Coded(*pd.factorize(column))
+        words.append([_word(table, name, value) for value in column.values])
+        # Only a chunk of the column may be here, so a -1 cannot be told from other negative ids.
+        table.markers.check(role, np.unique(np.array(words[-1], dtype=object)))
+        parts.append(column.codes)
+        codes = pd.factorize(codes * len(column.values) + column.codes)[0]
+    firsts = np.unique(codes, return_index=True)[1]
+    spelled = [np.array(own, object)[part[firsts]] for own, part in zip(words, parts, strict=True)]
+    ids = np.array([shlex.join(row) for row in zip(*spelled, strict=True)], dtype=object)
+    combined = padded(Coded(codes.astype(np.int32), ids), filled)
+    return replace(table, columns={**table.without(role).columns, role: combined})
+
+
+def _word(table: Table, name: str, value: Any) -> str:
+    """Spell one part of an id, with 3.0 as 3. A fraction is part of a vector."""
+    text = str(int(value) if isinstance(value, bool | np.bool_) else value)
+    if (table.spelled or not isinstance(value, str)) and _FRACTION.fullmatch(text):
+        if (whole := as_integers([text])) is not None:
+            return str(whole[0])
+        if role_of(name) != "episode":
+            raise VectorError(f"The column {table.names[name]!r} has {text}, which is no id.")
+    return text
+
+
+def _unfold(table: Table) -> Table:
     """Spread a wide table into a row per context. Empty cells at a row's ends are padding."""
     names = [name for name in table.columns if role_of(name) == "context"]
     absent = np.stack([table.missing(n) | table.holds(n, NULLS.__contains__) for n in names], 1)
     begun, unfinished = np.cumsum(~absent, axis=1), np.cumsum(~absent[:, ::-1], axis=1)[:, ::-1]
     rows, steps = np.nonzero((begun > 0) & (unfinished > 0))
     cells = join_columns([table.columns[name] for name in names], spelled=table.spelled)
-    columns = {"context": cells[steps * len(table) + rows]}
+    cells = cells[steps * len(table) + rows]
     if (holes := absent[rows, steps]).any():
-        columns["context"] = padded(columns["context"][~holes], ~holes)
-    table = table.without("context").take(rows)
-    table = replace(table, columns={**table.columns, **columns}, spare=()).adding(step=steps)
-    return table if "episode" in table else table.adding(episode=table.places)
+        cells = padded(cells[~holes], ~holes)
+    return _as_episodes(table, rows, steps, cells)

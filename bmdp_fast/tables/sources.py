@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 import scipy.sparse as sp
 
+from bmdp_fast._support.arguments import is_arrow_table
 from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.files import file_tables, list_files, no_rows
 from bmdp_fast.tables.formats.memory import memory_table
@@ -18,7 +19,7 @@ CHUNK_SIZE = 2**20  # Rows: tens of megabytes, and enough that merging counts co
 
 def whole_log(path: Any, options: ReadOptions) -> Table:
     """Return all the rows of a frame or of files, numbered by episode and step."""
-    return joined_log(path if is_in_memory(path) else list_files(path), options)
+    return joined_log(path if is_in_memory(path) else list_files(path, options.sheets), options)
 
 
 def joined_log(source: Any, options: ReadOptions) -> Table:
@@ -28,7 +29,7 @@ def joined_log(source: Any, options: ReadOptions) -> Table:
 
 def is_in_memory(source: Any) -> bool:
     """Tell a frame or a dict of columns from the paths of files."""
-    return isinstance(source, pd.DataFrame | Mapping)
+    return isinstance(source, pd.DataFrame | Mapping) or is_arrow_table(source)
 
 
 def numbered_tables(source: Source, options: ReadOptions, chunk_size: int) -> Iterator[Table]:

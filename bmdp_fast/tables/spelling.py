@@ -8,12 +8,13 @@ from contextlib import suppress
 import numpy as np
 
 from bmdp_fast._kernels.types import Array
-from bmdp_fast.tables.columns import AS_VECTORS
 
 MISSING_MARKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "\\n"})
 # What R, pandas, spreadsheets and databases write for an empty cell.
 NULLS = frozenset({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
-_MARKERS = (-1, -9, -99, -999, -9999)
+UNCALCULATED = "#UNCALCULATED!"  # What stands in a workbook's text for a formula with no result.
+MAX_ID_LENGTH = 2**16  # Far beyond any address. A longer cell is a document, or a damaged file.
+MAX_NUMBER_LENGTH = 400  # The largest float has 309 digits. Matching longer text can take minutes.
 _SPACES = re.compile(r"[^\S\n]")
 _TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 
@@ -31,7 +32,7 @@ _GROUPED = {
     ".": re.compile(r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?"),
     ",": re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?"),
 }
-EMPTY_THEM = 'empty those cells and pass gaps="split" (--gaps split)'
+AS_VECTORS = "read_trajectories (--vectors)"
 NO_NUMBER = "is not a number like the others in its column. Correct it, or empty the cell."
 
 
@@ -100,6 +101,9 @@ def parse_ids(name: str, texts: list[str], n_rows: int, *, keep_text: bool) -> A
             return integers
         _warn_of_damage(name, texts, n_rows)
     for position, text in enumerate(texts):
+        if len(text) > MAX_ID_LENGTH:
+            limit = f"{len(text):,} characters, and an id may have {MAX_ID_LENGTH:,}"
+            raise CellError(position, f"the {name} {text!r:.40} has {limit}.")
         if ("\n" in text or "\r" in text) and not _is_enclosed(text):
             raise CellError(
                 position,
@@ -117,9 +121,9 @@ def _warn_of_damage(name: str, texts: list[str], n_rows: int) -> None:
             if text.lower() not in MISSING_MARKS and not text.lstrip("-")[:1].isdigit():
                 return
             others.append(text)
-    if len(others) < len(texts) and all(text.lower() in MISSING_MARKS for text in others):
-        problem = f"has {others[0]!r} among integers. If it marks a missing value, {EMPTY_THEM}"
-    elif all(map((_THOUSANDS if len(others) < len(texts) else _THOUSAND).fullmatch, others)):
+    if any(text.lower() in MISSING_MARKS for text in others):
+        return
+    if all(map((_THOUSANDS if len(others) < len(texts) else _THOUSAND).fullmatch, others)):
         problem = f"has {others[0]!r}. If that is an integer, save it without separators"
     elif rounded := next(filter(_ROUNDED.fullmatch, others), None):
         problem = f"has {rounded!r}. If a spreadsheet rounded long ids, export them again as text"
@@ -130,22 +134,7 @@ def _warn_of_damage(name: str, texts: list[str], n_rows: int) -> None:
     warnings.warn(f"The {name} column is read as text ids, but {problem}.", stacklevel=2)
 
 
-def warn_of_ids(context_ids: Array, action_ids: Array) -> None:
-    """Warn of a context that may mark a missing value, and of ids that look the same."""
-    for name, ids in (("context", context_ids), ("action", action_ids)):
-        if ids.dtype == object:
-            _warn_of_twins(name, ids.tolist())
-        elif (
-            name == "context" and len(ids) > 2 and ids[0] in _MARKERS and 0 <= ids[1] < ids[-1] > 1
-        ):
-            warnings.warn(
-                f"{ids[0]} is the only negative context, and is read as an id. If it marks a "
-                f"missing value, {EMPTY_THEM}.",
-                stacklevel=2,
-            )
-
-
-def _warn_of_twins(name: str, texts: list[str]) -> None:
+def warn_of_twins(name: str, texts: list[str]) -> None:
     """Warn of ids that look the same. Words may differ in case, but actions hardly do."""
     if name != "action" and "".join(texts).isascii():
         return
@@ -197,6 +186,8 @@ def are_words(texts: list[str]) -> bool:
 
 
 def _tidy(text: str) -> str:
+    if len(text) > MAX_NUMBER_LENGTH:
+        return "?"
     text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     if not text.replace(".", "").isdigit():
         text = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9])|%)", "", text)

@@ -4,19 +4,22 @@ Every format is read into this one shape. Cells get their types only when they a
 stands in the unused action of an episode's last row cannot turn the other actions into text.
 """
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, NamedTuple, NoReturn
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.tables import ids as vocabulary
-from bmdp_fast.tables.columns import AS_VECTORS, option, role_of
+from bmdp_fast.tables.columns import option, role_of
+from bmdp_fast.tables.markers import Markers
 from bmdp_fast.tables.spelling import (
-    EMPTY_THEM,
+    AS_VECTORS,
     NO_NUMBER,
     NULLS,
     CellError,
@@ -25,16 +28,24 @@ from bmdp_fast.tables.spelling import (
     parse_numbers,
 )
 
+# Rows that a column of counts may be spelled out to, which takes about a gigabyte.
+MAX_REPEATED = 5 * 10**7
 # A place is a file's number, shifted by this much, plus a line or row of that file.
 FILE_SHIFT = 40
 
 
 class Source(NamedTuple):
-    """A file or a frame, its number in the log, and the columns in the names of its folders."""
+    """A file, a sheet or a frame, its number in the log, and the columns in its folders' names."""
 
     path: Any
     number: int = 0
     keys: Mapping[str, Any] = {}
+    sheet: str | None = None
+
+    def origins(self, unit: str) -> dict[int, str]:
+        """Return the words that go before the number of one of its lines or rows."""
+        sheet = "" if self.sheet is None else f", sheet {self.sheet!r}"
+        return {self.number: f"{self.path}{sheet}, {unit}"}
 
     def places(self, rows: Any) -> Any:
         """Return the places of some of its lines or rows."""
@@ -106,9 +117,23 @@ def as_column(name: str, values: Any) -> Column:
             f"The {name} column must hold one value per row. For vectors, use {AS_VECTORS}."
         ) from None
     distinct = np.asarray(distinct)
+    if len(distinct) and isinstance(distinct[0], UUID | Decimal | bytes):
+        distinct = np.array([_untyped(value) for value in distinct], dtype=object)
     if distinct.dtype.kind in "OUT":
         return coded_text(codes, distinct, trim=False)
     return Coded(codes.astype(np.int32), distinct)
+
+
+def _untyped(value: Any) -> Any:
+    """Return a value of one of the types that databases export, as text or as a number."""
+    if isinstance(value, Decimal):
+        return int(value) if value.is_finite() and value == int(value) else float(value)
+    if isinstance(value, bytes):
+        with suppress(UnicodeError):
+            if (text := value.decode()).isprintable():
+                return text
+        return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
+    return str(value) if isinstance(value, UUID) else value
 
 
 def join_columns(columns: Sequence[Column], *, spelled: bool) -> Column:
@@ -153,6 +178,10 @@ class Table:
         Whether the file quotes its text but not NA, as R does for a missing value.
     names, spare
         The source's name for each role's column, and the names of the columns that have no role.
+    weights : tuple
+        The names of unread columns that may say how often a row occurred.
+    markers : Markers
+        What the caller declared to mark a missing cell. Those cells have been emptied.
     made : frozenset
         Roles that the source lacked, and that were numbered from the order of its rows.
     text : frozenset
@@ -167,6 +196,8 @@ class Table:
     bare_na: bool = False
     names: Mapping[str, Any] = field(default_factory=dict)
     spare: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
+    markers: Markers = field(default_factory=Markers)
     made: frozenset[str] = field(default_factory=frozenset)
     text: frozenset[str] = field(default_factory=frozenset)
 
@@ -196,6 +227,51 @@ class Table:
         kept = {name: cells for name, cells in self.columns.items() if role_of(name) not in roles}
         names = {name: given for name, given in self.names.items() if name in kept}
         return replace(self, columns=kept, names=names)
+
+    def marked(self, markers: Markers) -> "Table":
+        """Return the table with an empty cell for each declared marker."""
+        columns = dict(self.columns)
+        for name, column in self.columns.items():
+            if name in self.made or not markers.values(name):
+                continue
+            if isinstance(column, Coded):
+                absent = np.append(markers.flag(name, column.values), True)[column.codes]
+                columns[name] = Coded(np.where(absent, -1, column.codes), column.values)
+            elif (absent := markers.flag(name, column)).any():
+                whole = ~absent.any(axis=tuple(range(1, column.ndim)))
+                columns[name] = padded(column[whole], whole)
+        return replace(self, columns=columns, markers=markers)
+
+    def without_marked(self, *roles: str) -> "Table":
+        """Leave out the rows with an empty cell in any of the roles that have declared markers."""
+        empty = [self.missing(r) for r in roles if r in self and self.markers.values(r)]
+        return self.take(~np.any(empty, axis=0)) if empty else self
+
+    def refuse_weights(self) -> None:
+        """Refuse a table that may have a column of weights, unless the caller has said."""
+        if self.weights and "count" not in self and len(self):
+            raise ValueError(
+                f"{self.origin} has the column {self.weights[0]!r}. If it says how many times each "
+                f"row occurred, pass {option('count', self.weights[0])}. If each row counts once, "
+                f"pass {option('count', None)}."
+            )
+
+    def repeats(self) -> Floats:
+        """Return how many times each row occurred: the sum of its counts."""
+        total = np.zeros(len(self))
+        for name in (name for name in self.columns if role_of(name) == "count"):
+            counts = self.numbers(name)
+            for row in np.flatnonzero(~(counts >= 0) | (counts != np.floor(counts)))[:1]:
+                self.refuse(
+                    row, f"the count must be a whole number, zero or more, got {counts[row]:g}."
+                )
+            total += counts
+        return total
+
+    @property
+    def origin(self) -> str:
+        """The name of the first row's file."""
+        return self.origins[int(self.places[0]) >> FILE_SHIFT].rsplit(",", 1)[0]
 
     def where(self, row: Any) -> str:
         """Say where a row came from."""
@@ -246,12 +322,8 @@ class Table:
             if self.spelled and (as_text or values.dtype == object):
                 texts = [str(value) for value in values.tolist()]
                 values = parse_ids(name, texts, len(column), keep_text=as_text)
-                if self.bare_na and "NA" in texts:
-                    warnings.warn(
-                        f"The {name} column has NA without quotes, which is read as an id. If it "
-                        f"marks a missing value, as in R, {EMPTY_THEM}.",
-                        stacklevel=2,
-                    )
+                if self.bare_na and "NA" in texts and not self.markers.trusts(name):
+                    self.markers.refuse(name, ["NA"], "without quotes, among text that has them")
             elif values.dtype.kind == "f" and (broken := values != np.floor(values)).any():
                 first = int(broken.argmax())
                 mend = f"Discretise it, or use {AS_VECTORS}."
@@ -316,6 +388,16 @@ class Table:
                 )
             raised |= numbers == 1
         return raised
+
+
+def repeated(counts: Floats, sizes: Any = 1) -> Ints:
+    """Return each position as often as its count says. Each stands for `sizes` rows."""
+    if (total := (counts * sizes).sum()) > MAX_REPEATED:
+        raise ValueError(
+            f"The counts stand for {total:,.0f} rows, and at most {MAX_REPEATED:,} are spelled "
+            "out. Scale them down or, for decoding, give context, next_context and count."
+        )
+    return np.repeat(np.arange(len(counts)), counts.astype(np.int64))
 
 
 def join_tables(tables: Sequence[Table]) -> Table:

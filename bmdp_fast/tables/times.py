@@ -1,4 +1,4 @@
-"""Reading a column of dates, in any spelling that leaves no doubt about their order."""
+"""Reading a column of dates or times, in any spelling that leaves no doubt about their order."""
 
 import re
 from collections.abc import Iterator
@@ -17,6 +17,12 @@ _YEAR_FIRST = r"\s*(\d{4}[./-]\d\d?[./-]\d|\d{4}-\d\d$|\d{8}[T ]\d)"
 _MONTH = f"(?i:{MONTHS})"
 _WORDS = rf".*{_MONTH}.*\d{{4}}|\s*\d\d?-{_MONTH}-\d\d"
 _CLOCK = re.compile(r"\s*\d\d?:\d\d")
+_TIME_OF_DAY = (
+    r"(?i)^\s*(?:(\d{1,5}) days?,? )?(\d{1,6}):([0-5]\d)(?::([0-6]\d))?([.,]\d+)?"
+    r"\s?(?:([ap])\.?m\.?)?\s*$"
+)
+_HOUR = 3600
+_MAX_LENGTH = 100  # Of any date. Matching longer text can take minutes.
 
 
 def read_times(table: Table, episodes: Ints) -> Array | None:
@@ -32,6 +38,10 @@ def read_times(table: Table, episodes: Ints) -> Array | None:
         values = np.array([str(time)[7:] for time in pd.to_timedelta(values)], dtype=object)
     column = Coded(np.arange(len(values))[codes], values).compact()
     texts, codes = pd.Series(column.values, dtype=object).astype(str), column.codes
+    for row in np.flatnonzero((texts.str.len() > _MAX_LENGTH).to_numpy()[codes])[:1]:
+        table.refuse(row, f"the step {texts[codes[row]]!r:.40} {NO_STEP}")
+    if re.match(_TIME_OF_DAY, texts[0]) and "step 2" not in table:
+        return _read_clock(table, texts, codes, episodes)
     if _CLOCK.match(texts[0]) and "step 2" in table:
         dates = table.columns["step 2"]
         days = pd.Series(dates.values[dates.codes] if isinstance(dates, Coded) else dates)
@@ -60,6 +70,41 @@ def read_times(table: Table, episodes: Ints) -> Array | None:
     if not readings:
         table.refuse(0, "the dates have the day first in some rows and the month first in others.")
     return readings[0]
+
+
+def _read_clock(table: Table, texts: pd.Series, codes: Ints, episodes: Ints) -> Array:
+    """Return times of day, or times elapsed, in microseconds."""
+    parts = texts.str.extract(_TIME_OF_DAY)
+    for row in np.flatnonzero(parts[1].isna().to_numpy()[codes])[:1]:
+        table.refuse(row, f"the step {texts[codes[row]]!r} is no time, such as 17:05. {IN_ORDER}")
+    days, hours, minutes, seconds = (parts[at].astype(float).to_numpy() for at in range(4))
+    fractions = np.nan_to_num(parts[4].str.replace(",", ".").astype(float).to_numpy())
+    half = parts[5].fillna("").str.lower().to_numpy(object)
+    hours = np.where(half == "", hours, hours % 12 + 12 * (half == "p")) + 24 * np.nan_to_num(days)
+    times = (_HOUR * hours + 60 * minutes + np.nan_to_num(seconds) + fractions)[codes]
+    rows = np.argsort(episodes, kind="stable")
+    same = episodes[rows[1:]] == episodes[rows[:-1]]
+    if (short := (np.isnan(seconds) & (half == ""))[codes]).any() and not short.all():
+        # Beside 1:00:03, a stopwatch's 59:58 is minutes and seconds, and a clock's 9:58 is not.
+        stopwatch = np.where(short, (60 * hours + minutes + fractions)[codes], times)
+        readings = sorted((times, stopwatch), key=lambda t: (np.diff(t[rows])[same] < 0).sum())
+        if (np.diff((times := readings[0])[rows])[same] < 0).any():
+            table.refuse(
+                short.argmax(), "the step could be in hours or in minutes. Give all three parts."
+            )
+    jumps = np.where(same, np.diff(times[rows]), 0)
+    unsorted = np.isin(episodes[rows[1:]], episodes[rows[1:]][jumps < 0])
+    # Rows out of order are sorted, but a clock also goes back when a new day starts. That is likely
+    # if the other way round the clock is shorter, or if rows in order go back by hours at once.
+    ordered = 10 * np.count_nonzero(jumps < 0) < np.count_nonzero(jumps > 0)
+    doubtful = (unsorted & (np.abs(jumps) > 12 * _HOUR)) | (ordered & (jumps < -_HOUR))
+    for at in np.flatnonzero(doubtful)[:1]:
+        table.refuse(
+            rows[at + 1],
+            f"the time goes from {texts[codes[rows[at]]]} to {texts[codes[rows[at + 1]]]}, which "
+            f"may be on different days. Add a column named date. {IN_ORDER}",
+        )
+    return np.rint(times * 1e6).astype(np.int64)
 
 
 def _year_first(texts: pd.Series) -> Iterator[pd.Series]:

@@ -5,10 +5,11 @@ in a log of ids. The observations are put back afterwards. Where each of their p
 those may be of any kind, and a `Schema` encodes them. Arrays in one column stay as they are.
 """
 
+import logging
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,40 +21,39 @@ from bmdp_fast._support.arguments import as_pandas, check_choice
 from bmdp_fast.tables import schema as features
 from bmdp_fast.tables.columns import (
     USUAL_NAMES,
-    Columns,
     ReadOptions,
     Schema,
     is_index,
-    next_names,
+    next_column,
     numbered_series,
+    option,
     plain,
     role_of,
 )
-from bmdp_fast.tables.rows import log_fields
+from bmdp_fast.tables.markers import Markers
+from bmdp_fast.tables.rows import FlatLog, flat_log
 from bmdp_fast.tables.sources import whole_log
 from bmdp_fast.tables.spelling import NULLS, are_words
-from bmdp_fast.tables.table import Coded, Table
+from bmdp_fast.tables.table import FILE_SHIFT, Coded, Table
 
 # A column of single values is the whole observation only under these names. Under another, such as
 # "state" or "activity", it is one feature among the rest.
 _WHOLE = ("context", "observation obs")
 
 
-def vector_fields(
-    source: Any,
-    *,
-    columns: Columns = None,
-    layout: str = "auto",
-    gaps: str = "error",
-    terminated: bool = False,
-    names: Sequence[str] | None = None,
-    encoding: str | None = None,
-) -> dict[str, Any]:
-    """Return the flat arrays of a log of vectors, by name; see `bmdp_fast.read_trajectories`."""
-    check_choice("layout", layout, ("auto", "bandit"))
-    options = _VectorOptions(columns, layout, gaps, 1, [], terminated, names, encoding)
-    given = as_pandas(source)
+def vector_fields(source: Any, options: ReadOptions) -> tuple[dict[str, Any], FlatLog]:
+    """Return the flat arrays of a log of vectors by name, and the log of their stand-ins."""
+    check_choice("layout", options.layout, ("auto", "bandit", "lines"))
+    if options.layout == "lines" and not str(source).lower().endswith(".npz"):
+        raise ValueError('For vectors, layout="lines" is only for the arrays of a .npz file.')
+    choices = {field.name: getattr(options, field.name) for field in fields(options)}
+    options = _VectorOptions(**choices | {"terminal_contexts": []})
+    given, columns = as_pandas(source), options.columns
     table = whole_log(given, options)
+    if "count" in table:
+        raise ValueError(
+            f"A log of vectors takes no counts. Repeat its rows, or pass {option('count', None)}."
+        )
     if _is_one_feature(table) and "context" not in (columns or {}):
         table = whole_log(given, replace(options, whole_names=_WHOLE))
     schema, n = None, len(table)
@@ -69,7 +69,8 @@ def vector_fields(
     if (actions := _vector_actions(table)) is not None:
         stand_ins["action"] = _stand_in(_have_gaps(actions), np.arange(n))
     table = replace(table, columns={**table.without(*stand_ins).columns, **stand_ins})
-    log = log_fields(table, options)
+    flat = flat_log(table, options)
+    log = flat.fields
     rows = log["context_ids"][log["contexts"]]
     # An episode that ended with no observation after its last action repeats the one before.
     ends = np.flatnonzero(np.isin(rows, log["terminal_contexts"]))
@@ -81,7 +82,7 @@ def vector_fields(
             taken = taken.astype(np.int64)
     shared = ("offsets", "rewards", "action_probabilities", "terminated", "episode_ids")
     steps = {name: log.get(name) for name in shared}
-    return {"observations": observations[rows], "actions": taken, "schema": schema, **steps}
+    return {"observations": observations[rows], "actions": taken, "schema": schema, **steps}, flat
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,16 @@ class _VectorOptions(ReadOptions):
     def schema(self) -> Schema:
         chosen = {} if self.columns is None else self.columns
         usual = USUAL_NAMES | {"context": self.whole_names}
-        return _Schema(usual, ("context",), chosen, (), "vectors", self.names, self.encoding)
+        return _Schema(
+            usual,
+            ("context",),
+            chosen,
+            layout=self.layout,
+            names=self.names,
+            encoding=self.encoding,
+            markers=Markers.of(self.missing),
+            vectors=True,
+        )
 
 
 class _Schema(Schema):
@@ -110,20 +120,12 @@ class _Schema(Schema):
         unnamed = headed and "context" not in found and "context" not in self.chosen
         own = spare if unnamed else found.get("context", [])
         positions = {names[at]: at for at in spare}
-        later = {at: _next_column(names[at], positions) for at in own}
+        later = {at: next_column(names[at], positions) for at in own}
         if "next_context" not in self.chosen and not found.get("next_context"):
             found["next_context"] = [at for at in later.values() if at is not None]
-        found["context"] = [at for at in own if at not in later.values()]
+        paired = set(later.values())
+        found["context"] = [at for at in own if at not in paired]
         return {role: positions for role, positions in found.items() if positions}
-
-
-def _next_column(name: str, positions: dict[str, int]) -> int | None:
-    """Return the position of next_obs_0 or obs_0_next for obs_0, if there is one."""
-    stem = name.rstrip("0123456789")
-    spellings = [word + name[len(stem) :] for word in next_names(stem).split()] + [f"{name}next"]
-    return next(
-        (positions[word] for word in spellings if word in positions and "next" in word), None
-    )
 
 
 def _parts(table: Table, *roles: str) -> list[str]:
@@ -165,17 +167,29 @@ def _features(
             header.append(table.names[pair[0]])
             cells.append(column)
     frame = pd.DataFrame(dict(enumerate(cells)), copy=False).set_axis(header, axis=1)
-    schema = features.Schema(features.Schema.of(frame).columns, features.library_of(source))
+    learned = list(features.Schema.of(frame).columns)
+    for at, own_column in enumerate(learned):
+        if own_column.kind == "number":
+            markers = table.markers.in_feature("context", own_column.encode(cells[at]))
+            if markers:
+                note = "In the column %r, %s is read as missing."
+                logging.getLogger(__name__).info(
+                    note, own_column.name, ", ".join(map("{:g}".format, markers))
+                )
+                learned[at] = replace(own_column, markers=markers)
+    schema = features.Schema(learned, features.library_of(source))
     return schema, schema.encode(frame)
 
 
 def _cells(table: Table, name: str, given: Any, *, declared: bool) -> pd.Series:
     """Return a feature with the type that it has in a frame, or that a text file spells."""
-    if isinstance(given, pd.DataFrame) and len(given) == len(table):
+    if isinstance(given, pd.DataFrame) and len(given) >= len(table):
         cells = given.get(table.names[name])
         # A cell that holds a whole episode, as a list, has been spread over the table's rows.
         if isinstance(cells, pd.Series) and not any(map(pd.api.types.is_list_like, cells[:1])):
-            cells = cells.reset_index(drop=True)
+            cells = cells.iloc[table.places].reset_index(drop=True)
+            if table.markers.values(name):
+                cells = cells.mask(table.missing(name)).infer_objects()
             return cells if declared else features.with_sorted_levels(cells)
     column = table.columns[name]
     if not isinstance(column, Coded):
@@ -219,12 +233,6 @@ def _blank(observations: Floats, n: int, gaps: str) -> Bools:
 
 def _arrays(table: Table, roles: list[str]) -> Array:
     """Return the observations above any next ones."""
-    for name in _parts(table, "context")[1:]:
-        if re.fullmatch(r"arr_\d+", str(table.names[name])):
-            raise ValueError(
-                "The arrays arr_0, arr_1 and so on have no names, and may be episodes or columns. "
-                "For episodes, use Trajectories(list(np.load(path).values()))."
-            )
     observations, *later = (_vectors(table, role) for role in roles)
     if later and later[0].shape != observations.shape:
         raise ValueError(
@@ -280,3 +288,22 @@ def _have_gaps(vectors: Array) -> Bools:
 def _stand_in(absent: Bools, codes: Ints) -> Coded:
     """Return a column of numbers in place of vectors, empty where one is absent."""
     return Coded(np.where(absent, -1, codes).astype(np.int32), np.arange(len(codes)))
+
+
+def source_rows(log: FlatLog) -> pd.DataFrame:
+    """Say where each observation came from, in the source's order and indexed by its position.
+
+    The episodes and steps are the source's own where it has them, even if episodes were cut.
+    """
+    table, positions = log.sources()
+    episodes = np.searchsorted(log.fields["offsets"], positions, side="right") - 1
+    columns = {"episode": episodes, "step": positions - log.fields["offsets"][episodes]}
+    for role in columns.keys() - table.made:
+        cells = table.columns[role]
+        columns[role] = cells.values[cells.codes] if isinstance(cells, Coded) else cells
+    files, numbers = np.divmod(table.places, 1 << FILE_SHIFT)
+    words = {file: origin.rpartition(", ") for file, origin in table.origins.items()}
+    if len(words) > 1:
+        columns["file"] = pd.Series(files).map({file: w[0] for file, w in words.items()}).to_numpy()
+    columns[next(iter(words.values()))[2]] = numbers
+    return pd.DataFrame(columns, index=positions).iloc[np.argsort(table.places, kind="stable")]

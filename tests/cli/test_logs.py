@@ -44,7 +44,7 @@ def test_options(parse):
     ],
 )
 def test_episodes_where_the_file_has_them(parse, text, kind):
-    log = read_log_counts(parse(text))
+    log = read_log_counts(parse(text))[0]
     assert isinstance(log, kind)
     assert log.n_transitions == 1
 
@@ -58,12 +58,12 @@ def test_endings_can_be_declared(parse):
 def test_names_and_encoding(parse, tmp_path):
     args = parse("", "--names", "episode, context", "--encoding", "cp1251")
     (tmp_path / "log.csv").write_text("1,дом\n1,поиск\n", encoding="cp1251")
-    assert read_log_counts(args).context_ids.tolist() == ["дом", "поиск"]
+    assert read_log_counts(args)[0].context_ids.tolist() == ["дом", "поиск"]
 
 
 def test_a_large_log_is_counted_in_chunks(parse, monkeypatch):
     monkeypatch.setattr("bmdp_fast.cli.logs.LARGE_LOG_BYTES", 10)
-    assert isinstance(read_log_counts(parse("episode,context\n0,a\n0,b\n")), bf.TransitionCounts)
+    assert isinstance(read_log_counts(parse("episode,context\n0,a\n0,b\n"))[0], bf.TransitionCounts)
 
 
 def test_a_pipe_is_read_once(parse):
@@ -72,7 +72,7 @@ def test_a_pipe_is_read_once(parse):
     os.write(writer, b"episode,context\n0,a\n0,b\n")
     os.close(writer)
     args.log = f"/dev/fd/{reader}"
-    assert read_log_counts(args).n_transitions == 1
+    assert read_log_counts(args)[0].n_transitions == 1
     os.close(reader)
 
 

@@ -93,6 +93,36 @@ def test_bad_feature_table(file, text, message):
         read_feature_table(file(text))
 
 
+def test_a_grid_of_ratings(file):
+    path = file(",Ada,Ben,Cleo\nHarbour,5,,2\nOrchard,0,3,1\n")
+    with pytest.raises(ValueError, match='layout="matrix"'):
+        read_reward_table(path)
+    table = read_reward_table(path, layout="matrix", missing={"reward": [0]}).dropna()
+    assert table.to_numpy().tolist() == [
+        ["Harbour", "Ada", 5],
+        ["Harbour", "Cleo", 2],
+        ["Orchard", "Ben", 3],
+        ["Orchard", "Cleo", 1],
+    ]
+    with pytest.raises(ValueError, match="'Average' at the edge of the grid"):
+        read_reward_table(file(",a,b,Average\nx,1,2,1.5\n"), layout="matrix")
+
+
+def test_counts_and_markers_among_rewards(file):
+    path = file("user,item,rating,count\n1,a,5,2\n2,a,-999,1\n2,b,3,1\n")
+    with pytest.raises(ValueError, match="has the column 'count'"):
+        read_reward_table(path)
+    with pytest.raises(ValueError, match="-999 as its only negative value"):
+        read_reward_table(path, columns={"count": "count"})
+    table = read_reward_table(path, columns={"count": "count"}, missing={"reward": [-999]})
+    np.testing.assert_array_equal(table["reward"], [5, 5, np.nan, 3])
+
+
+def test_an_empty_column_of_users(file):
+    with pytest.raises(ValueError, match="line 2: the context is missing"):
+        read_reward_table(file("user,item,rating\n,tea,4.5\n,coffee,3\n"))
+
+
 PIECES = [
     *(bytes([byte]) for byte in b",;\t\n\r\"#.-0 '\xe9\x00[]{}"),
     b"NA",

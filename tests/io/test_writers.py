@@ -36,7 +36,7 @@ def logs(draw):
     contexts, actions = rows(st.sampled_from(ids), 0), rows(st.sampled_from(ids), 1)
     contexts[0][0] = actions[0][0] = ids[0]
     rewards = rows(st.floats(allow_infinity=False), 1)
-    return bf.Episodes.from_arrays(contexts, actions, rewards)
+    return bf.Episodes.from_arrays(contexts, actions, rewards, missing=[])
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv.gz", "a.jsonl.xz", "a.json", "a.parquet"])
@@ -47,7 +47,7 @@ def test_episodes_read_back_unchanged(tmp_path_factory, name, episodes):
     write_table(episodes.to_frame(), path)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The .* column")
-        back = bf.read_episodes(path)
+        back = bf.read_episodes(path, missing=[])
     for field in ("context_ids", "contexts", "offsets", "action_ids", "actions", "rewards"):
         np.testing.assert_array_equal(getattr(back, field), getattr(episodes, field), strict=True)
 

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import bmdp_fast as bf
+from bmdp_fast.io.writers import write_table
 
 
 def paths(episodes):
@@ -113,6 +114,76 @@ def test_a_matrix_from_r(file):
 
 def test_weights_of_transitions_are_not_ignored_in_silence(file):
     path = file("from,to,weight\na,b,5\na,a,7\n")
-    with pytest.warns(UserWarning, match="Each row counts once"):
+    with pytest.raises(ValueError, match="has the column 'weight'"):
         bf.read_counts(path)
     assert bf.read_counts(path, columns={"count": "weight"}).n_transitions == 12
+    assert bf.read_counts(path, columns={"count": None}).n_transitions == 2
+
+
+PATHS = ["Paid Search > Email > Direct", "Direct", "Email>Direct -> Email"]
+STEPS = [["Paid Search", "Email", "Direct"], ["Direct"], ["Email", "Direct", "Email"]]
+
+
+def ids(episodes):
+    return [episode.context_ids[episode.contexts].tolist() for episode in episodes]
+
+
+@pytest.mark.parametrize("name", ["paths.txt", "paths.csv"])
+@pytest.mark.parametrize("top", [[], ["Path"], ["# exported"]])
+def test_a_path_a_line(tmp_path, name, top):
+    (tmp_path / name).write_text("\n".join([*top, *PATHS]))
+    assert ids(bf.read_episodes(tmp_path / name)) == STEPS
+
+
+def test_a_column_of_paths(tmp_path):
+    frame = pd.DataFrame({"user": [7, 8, 9], "journey": PATHS, "date": "2024-03-01"})
+    for name in ("a.csv", "a.tsv", "a.jsonl", "a.parquet"):
+        write_table(frame, tmp_path / name)
+        assert ids(bf.read_episodes(tmp_path / name)) == STEPS
+    for source in (frame, pl.from_pandas(frame), frame.to_dict("list")):
+        assert ids(bf.Episodes.from_frame(source)) == STEPS
+
+
+def test_a_trail_to_a_page_is_one_id(file):
+    log = bf.read_episodes(file("session,page\n1,Home > TV\n1,Home > TV > Sony\n"))
+    assert ids(log) == [["Home > TV", "Home > TV > Sony"]]
+
+
+@pytest.mark.parametrize(
+    "text", ["path,total_conversions\na > b,2\nb > a > a,1\n", "t1,t2,t3,weight\na,b,,2\nb,a,a,1\n"]
+)
+def test_a_count_repeats_its_episode(file, text):
+    name = text.split()[0].split(",")[-1]
+    with pytest.raises(ValueError, match=f"has the column '{name}'"):
+        bf.read_counts(file(text))
+    log = bf.read_episodes(file(text), columns={"count": name})
+    assert paths(log) == ["ab", "ab", "baa"]
+    counts = bf.read_counts(file(text), columns={"count": name})
+    assert counts == bf.TransitionCounts.from_episodes(log)
+    with pytest.raises(ValueError, match="at most 50,000,000"):
+        bf.read_episodes(file(text.replace(",2\n", ",9000000000\n")), columns={"count": name})
+
+
+def test_any_column_beside_bare_edges_may_be_their_weight(file):
+    with pytest.raises(ValueError, match="has the column 'passengers'"):
+        bf.read_counts(file("source,target,passengers\na,b,5\n"))
+
+
+PARTS = "subject,block,trial,x,side\n1,1,0,3.0,l\n1,1,1,4,far r\n2,1,0,3,l\n2,1,1,3,l\n"
+
+
+def test_ids_of_several_columns_are_those_of_tuples(file):
+    columns = {"episode": ["subject", "block"], "step": "trial", "context": ["x", "side"]}
+    expected = bf.Episodes.from_arrays([[(3, "l"), (4, "far r")], [(3, "l"), (3, "l")]])
+    for source in (file(PARTS), pd.read_csv(file(PARTS))):
+        log = bf.read_episodes(source, columns=columns)
+        assert (ids(log), log.episode_ids.tolist()) == (ids(expected), ["1 1", "2 1"])
+        assert bf.read_counts(source, columns=columns) == bf.TransitionCounts.from_episodes(log)
+    assert len(bf.read_trajectories(file(PARTS), columns=columns)) == 2
+    with pytest.raises(ValueError, match=r"has 3\.5, which is no id.*read_trajectories"):
+        bf.read_episodes(file(PARTS.replace("3.0", "3.5")), columns=columns)
+
+
+def test_each_part_of_a_context_has_its_next(file):
+    path = file("episode,x,y,next_y,next_x\n0,1,2,4,3\n")
+    assert ids(bf.read_episodes(path, columns={"context": ["x", "y"]})) == [["1 2", "3 4"]]

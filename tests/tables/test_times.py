@@ -65,7 +65,7 @@ def test_spellings(read, earlier, later):
         (("13/01/2024", "01/13/2024"), "day first in some rows"),
         (("2024-01-02", "01/02/2024"), "line 3: the step '01/02/2024'"),
         (("2024-01-02", "2024-02-30"), "line 3: the step '2024-02-30'"),
-        (("23:50", "00:10"), "line 2: the step '23:50' is no number or date"),
+        (("23:50", "00:10"), "line 3: the time goes from 23:50 to 00:10"),
     ],
 )
 def test_dates_that_leave_the_order_in_doubt(read, cells, message):
@@ -92,3 +92,28 @@ def test_small_times_may_be_steps_so_a_tie_needs_join(read):
     with pytest.raises(ValueError, match=r'step 5 twice.*gaps="join"'):
         read(*table)
     assert read(*table, gaps="join") == "acb"
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ("9:58:00", "09:59:58", "10:00:03"),
+        ("11:59 AM", "12:01 PM", "1:00 pm"),
+        ("0:09.5", "0:10.25", "59:58"),
+        ("23:00:00", "25:10:00", "1 day 03:00:00"),
+    ],
+)
+def test_times_without_a_date(read, times):
+    rows = [f"1,{name},{time}" for name, time in zip("abc", times, strict=True)]
+    assert read("case,activity,time", *rows) == "abc"
+    assert read("case,activity,time", rows[1], rows[0]) == "ab"
+
+
+def test_a_stopwatch_that_passes_the_hour(read):
+    assert read("case,activity,time", "1,a,59:58", "1,b,1:00:03") == "ab"
+
+
+def test_office_hours_of_two_days_are_not_interleaved(read):
+    rows = [f"1,a,{hour}:00" for hour in [*range(9, 18), *range(9, 18)]]
+    with pytest.raises(ValueError, match="line 11: the time goes from 17:00 to 9:00"):
+        read("case,activity,time", *rows)

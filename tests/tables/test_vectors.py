@@ -144,7 +144,7 @@ def test_a_gap_in_an_array_is_refused_by_its_row_or_cuts_the_episode():
 
 def test_arrays_without_names_are_not_glued_together(tmp_path):
     np.savez(tmp_path / "log.npz", *SEEN)
-    with pytest.raises(ValueError, match="may be episodes or columns"):
+    with pytest.raises(ValueError, match="If each is an episode"):
         bf.read_trajectories(tmp_path / "log.npz")
 
 

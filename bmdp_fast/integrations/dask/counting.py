@@ -4,6 +4,7 @@ Each partition or file is counted where it lies, and the counts are merged in a 
 total, and two rows for each stretch of consecutive steps, come back to the caller.
 """
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -20,9 +21,12 @@ from bmdp_fast.io.tallies import Tally, add_all, finish, tally_piece, with_one_k
 from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.files import list_files, no_rows
 from bmdp_fast.tables.formats.memory import memory_table
+from bmdp_fast.tables.markers import Missing
 from bmdp_fast.tables.rows import number_rows
 from bmdp_fast.tables.sources import CHUNK_SIZE, numbered_tables
 from bmdp_fast.tables.table import FILE_SHIFT, Source, Table
+
+_PRINTED = re.compile(r"[(\[]([-\d'].*|np\..*)[)\]]")
 
 
 def count_transitions(
@@ -35,6 +39,8 @@ def count_transitions(
     terminated: bool = False,
     names: Sequence[str] | None = None,
     encoding: str | None = None,
+    missing: Missing = None,
+    sheets: Sequence[str] | None = None,
     chunk_size: int = CHUNK_SIZE,
 ) -> TransitionCounts:
     """Count transitions on the current Dask client or scheduler, as one process would.
@@ -45,7 +51,9 @@ def count_transitions(
         A table of steps or of transitions. Episodes may straddle partitions and, if there is a
         step column, files. Every worker must see the files under the same absolute path; for
         other storage, pass ``dask.dataframe.read_parquet(url)``.
-    columns, layout, gaps, terminal_contexts, terminated, names, encoding, chunk_size
+    columns, layout, gaps, terminal_contexts, terminated, names, encoding, missing, sheets
+        As in `bmdp_fast.read_episodes`.
+    chunk_size : int
         As in `bmdp_fast.read_counts`.
 
     Examples
@@ -56,10 +64,20 @@ def count_transitions(
     TransitionCounts(3 transitions, 2 contexts, 1 actions)
     """
     options = ReadOptions(
-        columns, layout, gaps, 1, terminal_contexts, terminated, names, encoding, counting=True
+        columns,
+        layout,
+        gaps,
+        1,
+        terminal_contexts,
+        terminated,
+        names,
+        encoding,
+        missing,
+        sheets,
+        counting=True,
     )
     chunk_size = check_integer("chunk_size", chunk_size)
-    if (files := files_of(source)) is None:
+    if (files := files_of(source, sheets)) is None:
         return finish(_tally_frame(source, options), options)
 
     def count(text: frozenset[str]) -> TransitionCounts:
@@ -72,12 +90,12 @@ def count_transitions(
     return with_one_kind_of_id(count)
 
 
-def files_of(source: Any) -> list[Source] | None:
+def files_of(source: Any, sheets: Sequence[str] | None) -> list[Source] | None:
     """Return the files that a source stands for, or None for a Dask frame."""
     if isinstance(source, pd.DataFrame):
         raise TypeError("source is a pandas frame. Use read_counts, or dask.dataframe.from_pandas.")
     if not require("dask", "dask").is_dask_collection(source):
-        return [file._replace(path=file.path.absolute()) for file in list_files(source)]
+        return [file._replace(path=file.path.absolute()) for file in list_files(source, sheets)]
     if not hasattr(source, "columns"):
         raise TypeError(f"source must be a Dask DataFrame or files, got {type(source).__name__}.")
     return None
@@ -122,9 +140,23 @@ def tally_partition(
 ) -> tuple[Tally | None, Shape]:
     """Count one partition of a frame."""
     table = memory_table(frame, options.schema, Source(partition_name(number, None), number))
+    _refuse_printed_tuples(table, frame)
     numbered = number_rows(table, options)
     shape = Shape(len(table) if "episode" in table else len(frame), numbered.made - table.made)
     return tally_piece(numbered, options) if len(table) else None, shape
+
+
+def _refuse_printed_tuples(table: Table, frame: pd.DataFrame) -> None:
+    """Refuse ids that Dask has probably turned into text, as it does any Python object."""
+    for role, name in table.names.items():
+        if getattr(frame.dtypes.get(name), "name", None) == "string":
+            for row in np.flatnonzero(table.holds(role, _PRINTED.fullmatch))[:1]:
+                table.refuse(
+                    row,
+                    f"the {role} {table.show(role, row)} is text that Dask may have made of a "
+                    "tuple or a list. To keep cells as they are, build and read the frame inside "
+                    'dask.config.set({"dataframe.convert-string": False}).',
+                )
 
 
 def continued(ends: Table, shape: Shape, first: int) -> Table:

@@ -19,8 +19,8 @@ from bmdp_fast.integrations.dask import pieces, reading
 from bmdp_fast.integrations.dask.tasks import compute, persist, shuffle, task, tree
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import ReadOptions
+from bmdp_fast.tables.markers import Missing
 from bmdp_fast.tables.rows import spell_like
-from bmdp_fast.tables.spelling import warn_of_ids
 
 ROWS_PER_SHARD = 0.25  # Ends of runs that one task finishes, for each edge that a shard holds.
 
@@ -40,6 +40,8 @@ def decode(
     terminated: bool = False,
     names: Sequence[str] | None = None,
     encoding: str | None = None,
+    missing: Missing = None,
+    sheets: Sequence[str] | None = None,
     shard_size: int = 2**23,
 ) -> LatentStateDecoder:
     """Fit a decoder on the current Dask client or scheduler, leaving the counts on the workers.
@@ -50,7 +52,7 @@ def decode(
         As in `count_transitions`. A worker holds the counts of a whole file or partition at once.
     n_states, effort, max_states, progress, random_state
         As in `bmdp_fast.LatentStateDecoder`. The result does not depend on the number of workers.
-    columns, layout, gaps, terminal_contexts, terminated, names, encoding
+    columns, layout, gaps, terminal_contexts, terminated, names, encoding, missing, sheets
         As in `bmdp_fast.read_counts`.
     shard_size : int
         About the most distinct transitions that leave one shard. Counts with no more than this
@@ -82,7 +84,17 @@ def decode(
     )
     check_parameters(decoder)
     options = ReadOptions(
-        columns, layout, gaps, 1, terminal_contexts, terminated, names, encoding, counting=True
+        columns,
+        layout,
+        gaps,
+        1,
+        terminal_contexts,
+        terminated,
+        names,
+        encoding,
+        missing,
+        sheets,
+        counting=True,
     )
     # Imported inside the block below, distributed would lose all its settings when the block ends.
     require("distributed", "dask")
@@ -140,9 +152,10 @@ def distribute(source: Any, options: ReadOptions, shard_size: int, progress: boo
         context_ids = np.append(context_ids, vocabulary.end_id(context_ids))
     n_contexts, n_actions = len(context_ids), len(action_ids)
     check_size(n_contexts, n_actions)
-    warn_of_ids(context_ids, action_ids)
     named = spell_like(context_ids, options.terminal_contexts) if final is None else []
     terminal = [*named, *context_ids[n_contexts - has_end :]]
+    ending = terminal if final is None else [*terminal, *final]
+    options.schema.markers.check_log(context_ids, action_ids, ending)
     declared = vocabulary.terminal_codes(context_ids, terminal)
 
     starts = np.zeros(n_contexts, np.int64)

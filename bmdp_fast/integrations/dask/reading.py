@@ -26,6 +26,7 @@ from bmdp_fast.io.tallies import (
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import ReadOptions
 from bmdp_fast.tables.formats.files import no_rows
+from bmdp_fast.tables.markers import Markers
 from bmdp_fast.tables.table import Source, Table, check_alike, join_tables
 
 CHUNK_SIZE = 2**22  # Rows. Larger chunks than a single process reads save merging their counts.
@@ -72,7 +73,7 @@ class Log(NamedTuple):
 
 def read(source: Any, options: ReadOptions, hand_size: int, progress: bool) -> Log:
     """Count a source, starting again with text ids if some text files show that they are text."""
-    files = counting.files_of(source)
+    files = counting.files_of(source, options.sheets)
     return with_one_kind_of_id(
         lambda text: _read(source, files, options, text, hand_size, progress)
     )
@@ -198,6 +199,11 @@ def _finish(tables: list[Table], options: ReadOptions, text: frozenset[str]) -> 
     ends, nothing = replace(join_tables(tables), text=text), np.empty(0, np.int64)
     if not len(ends):
         return Finished(None, nothing, nothing)
+    # Likely markers are judged later, among all the ids.
+    trusted = {**ends.markers.declared} | {
+        r: () for r in ("context", "action") if not ends.markers.values(r)
+    }
+    ends = replace(ends, markers=Markers(trusted))
     tally, declared = tally_of_ends(ends), options.terminal_contexts is not None
     # With no context declared terminal, one that still is must be the end context.
     undeclared = replace(options, terminal_contexts=())

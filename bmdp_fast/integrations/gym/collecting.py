@@ -123,6 +123,7 @@ def collect_episodes(
         n_actions=_size(*spaces["action"]),
         terminated=ended,
         action_probabilities=chances,
+        missing=[],
     )
     changes = {}
     for name, (space, encoder) in spaces.items():

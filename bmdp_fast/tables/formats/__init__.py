@@ -1,7 +1,8 @@
 """Parsing each format into a `Table`.
 
-- `files` lists the files that a path stands for, and picks a parser by extension. It reads the
-  formats that have types itself: Arrow, JSON and NumPy.
+- `files` lists the files that a path stands for, and picks a parser by extension. It reads JSON
+  and NumPy files itself.
+- `arrow` reads Parquet and its relatives, and `workbooks` turns a sheet of Excel into text.
 - `memory` takes frames and dicts of arrays, and builds the table for every other parser.
 - `text` tells the layout of a text file or a worksheet from its first lines.
 - `blocks` yields text as blocks of whole lines, whatever its compression and encoding.
@@ -9,4 +10,4 @@
 - `delimited` parses CSV and its relatives, and `lines` parses files without a header.
 """
 
-__all__ = ["blocks", "files", "memory"]
+__all__ = ["arrow", "blocks", "files", "memory"]

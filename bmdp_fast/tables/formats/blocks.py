@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+EXCEL = (".xlsx", ".xlsm")
 # A block holds at least this much, since the layout of a file is judged from the first.
 SAMPLE_BYTES = 2**16
+# What is held whole takes about ten times its size once parsed. These keep that to a few gigabytes.
+MAX_LINE_BYTES, MAX_WHOLE_BYTES = 2**26, 2**28
 _PIECE_BYTES = 2**20
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "cp1252"),
@@ -113,13 +116,45 @@ def text_blocks(
     """Yield blocks of about `size` bytes. With `quoted`, keep a quoted line break in one block."""
     held: list[bytes] = []
     length, size = 0, max(size, SAMPLE_BYTES)
+    unended = 0  # The bytes since the last line end.
     for piece in filter(None, _pieces(path, min(size, _PIECE_BYTES), encoding)):
-        if length >= size:
+        if length >= size and unended < length:
             data = b"".join(held)
             if end := _last_line_end(data, quoted):
                 yield data[:end]
             held, length = [data[end:]], 0
         held.append(piece)
         length += len(piece)
+        last = max(piece.rfind(b"\n"), piece.rfind(b"\r"))
+        unended = unended + len(piece) if last < 0 else len(piece) - last - 1
+        if unended > MAX_LINE_BYTES:
+            raise ValueError(
+                f"{path} has a line of more than {MAX_LINE_BYTES >> 20} MB, which is the limit. "
+                "Give each step a line of its own."
+            )
     if held:
         yield b"".join(held)
+
+
+def whole_text(path: Path, encoding: str | None, mend: str) -> bytes:
+    """Return a file that cannot be parsed in blocks. `mend` says what to do if it is too large."""
+    text = bytearray()
+    for piece in _pieces(path, _PIECE_BYTES, encoding):
+        text += piece
+        if len(text) > MAX_WHOLE_BYTES:
+            raise ValueError(
+                f"{path} holds more than {MAX_WHOLE_BYTES >> 20} MB of text, which is the limit "
+                f"for a file that is read whole. {mend}"
+            )
+    return bytes(text)
+
+
+def count_bytes(path: Path, limit: int) -> int:
+    """Return a file's size without its compression, counted no further than just past a limit."""
+    total = 0
+    with ExitStack() as stack:
+        file = _open(path, stack)
+        with parsing(path, "text"):
+            while total <= limit and (piece := file.read(_PIECE_BYTES)):
+                total += len(piece)
+    return total

@@ -14,6 +14,7 @@ from bmdp_fast.tables.columns import ID_ROLES, Schema, role_of
 from bmdp_fast.tables.formats.blocks import parsing
 from bmdp_fast.tables.formats.headers import UNIT, Header, is_comment
 from bmdp_fast.tables.formats.memory import make_table
+from bmdp_fast.tables.shapes import SAMPLE_ROWS
 from bmdp_fast.tables.table import Column, Source, Table, coded_text
 
 
@@ -22,16 +23,20 @@ def delimited_tables(
 ) -> Iterator[Table]:
     """Yield a table for each block of the lines below a header."""
     chosen = schema.select(header.names, str(source.path), source.keys)
-    wanted = sorted({at for at in chosen.roles.values() if at < len(header.names)}) or [0]
-    line, parts = header.line + 2, chosen.roles if schema.vector_roles else {}
+    wanted = sorted({at for at in chosen.roles.values() if at < len(header.names)} | {0})
+    line, parts = header.line + 2, schema.vector_roles
     for block in blocks:
         cells = _parse_block(block, header, wanted, source, line)
 
         def fetch(role: str, at: int, cells: Any = cells) -> Column:
-            is_id = role_of(role) in ID_ROLES and f"{role_of(role)} 2" not in parts
+            is_id = role_of(role) in ID_ROLES and not (
+                role_of(role) in parts and f"{role_of(role)} 2" in chosen.roles
+            )
             return _column(cells[str(at)], is_id, header.separator == ";")
 
-        table = make_table(chosen, fetch, source, line, "line", spelled=True)
+        start = max(len(cells) - SAMPLE_ROWS, 0)
+        labels = dict(enumerate(cells["0"][start:].to_pylist(), line + start))
+        table = make_table(chosen, fetch, source, line, "line", spelled=True, labels=labels)
         bare = header.quoted and b'"NA"' not in block
         yield replace(table, semicolons=header.separator == ";", bare_na=bare)
         line += len(cells)
@@ -56,7 +61,7 @@ def _parse_block(block: bytes, header: Header, wanted: list[int], source: Source
                 csv.ReadOptions(
                     column_names=list(map(str, range(width))),
                     use_threads=False,
-                    block_size=len(text) + 1 if quoted else 2**22,
+                    block_size=len(text) + 1,
                 ),
                 csv.ParseOptions(
                     delimiter=separator,

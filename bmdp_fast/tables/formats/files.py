@@ -3,27 +3,33 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 
-from bmdp_fast._support.arguments import as_pandas
-from bmdp_fast.tables.columns import Schema
-from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
+from bmdp_fast._support.stamps import stamp_of
+from bmdp_fast.tables.columns import Schema, option
+from bmdp_fast.tables.formats.arrow import ARROW, arrow_tables, count_rows
+from bmdp_fast.tables.formats.blocks import (
+    EXCEL,
+    count_bytes,
+    extension,
+    parsing,
+    text_blocks,
+    whole_text,
+)
 from bmdp_fast.tables.formats.lines import split_lines
-from bmdp_fast.tables.formats.memory import memory_table, typed_table
-from bmdp_fast.tables.formats.text import EXCEL, TABULAR, text_tables
-from bmdp_fast.tables.shapes import MatrixError, guess_shape
+from bmdp_fast.tables.formats.memory import typed_table
+from bmdp_fast.tables.formats.text import TABULAR, text_tables
+from bmdp_fast.tables.shapes import SAMPLE_ROWS, MatrixError, with_shape
 from bmdp_fast.tables.spelling import as_integers
 from bmdp_fast.tables.table import Source, Table, join_tables
 
-PARQUET, JSON, NUMPY = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json"), (".npy", ".npz")
-ARROW = dict.fromkeys(PARQUET, "parquet") | {".feather": "ipc", ".arrow": "ipc", ".orc": "orc"}
+JSON, NUMPY = (".jsonl", ".ndjson", ".json"), (".npy", ".npz")
 KNOWN = (*ARROW, *JSON, *TABULAR, *EXCEL, *NUMPY, ".txt", ".dat", ".mtx")
 # The bytes that a row is taken to fill, to turn rows into the size of a block of text.
 ROW_BYTES = 16
@@ -44,8 +50,12 @@ def is_minari(path: Path) -> bool:
     )
 
 
-def list_files(paths: Any) -> list[Source]:
-    """Return the files that a path, a folder or a list of either stands for."""
+def list_files(paths: Any, sheets: Sequence[str] | None = None) -> list[Source]:
+    """Return the files that a path, a folder or a list of either stands for.
+
+    Each of the named `sheets` of a workbook counts as a file. In a folder, the results that the
+    commands wrote there do not.
+    """
     many = np.iterable(paths) and not isinstance(paths, str | bytes)
     files, given = [], list(map(as_path, paths if many else [paths]))
     for path in given:
@@ -64,6 +74,7 @@ def list_files(paths: Any) -> list[Source]:
             if extension(file) in KNOWN
             and file.is_file()
             and not any(part[0] in "._~" for part in file.relative_to(path).parts)
+            and stamp_of(file) != "result"
         ]
         if len(kinds := sorted({extension(file) for file in inside})) != 1:
             raise ValueError(
@@ -76,7 +87,25 @@ def list_files(paths: Any) -> list[Source]:
     if not files:
         raise ValueError("path is an empty list. Give at least one file.")
     keys = _folder_keys(files, given)
-    return [Source(file, number, keys[number]) for number, file in enumerate(files)]
+    titles: Sequence[str | None] = [sheets] if isinstance(sheets, str) else sheets or [None]
+    for file in (file for file in files if sheets and extension(file) not in EXCEL):
+        raise ValueError(f"{file} is no Excel workbook, and so has no sheets.")
+    parts = product(zip(files, keys, strict=True), titles)
+    return [Source(file, number, own, title) for number, ((file, own), title) in enumerate(parts)]
+
+
+def is_larger(files: list[Source], limit: int) -> bool:
+    """Tell whether files hold more than `limit` bytes of text, however they are compressed."""
+    for path in (file.path for file in files):
+        if extension(path) in ARROW:
+            limit -= ROW_BYTES * count_rows(path, limit // ROW_BYTES)
+        elif extension(path) in (*NUMPY, *EXCEL) or path.stat().st_size > limit:
+            limit -= path.stat().st_size
+        elif path.is_file():  # A pipe can be read only once.
+            limit -= count_bytes(path, limit)
+        if limit < 0:
+            return True
+    return False
 
 
 def _folder_keys(files: list[Path], given: list[Path]) -> list[dict[str, Any]]:
@@ -108,7 +137,7 @@ def file_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Tab
     if kind in (".xls", ".ods"):
         raise ValueError(f"{source.path} is a kind of workbook that is not read. Save it as .xlsx.")
     if kind in ARROW:
-        return _arrow_tables(source, schema, chunk_size)
+        return arrow_tables(source, schema, chunk_size)
     if kind in JSON:
         return _json_tables(source, schema, chunk_size)
     if kind in NUMPY:
@@ -131,57 +160,25 @@ def whole_table(files: list[Source], schema: Schema) -> Table:
     return join_tables(tables)
 
 
-def _arrow_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
-    import pyarrow as pa
-    from pyarrow import dataset, parquet
-
-    path, kind = source.path, ARROW[extension(source.path)]
-    with path.open("rb") as handle:
-        with parsing(path, kind):
-            # A data set reads ahead of its batches, which ParquetFile does not.
-            file = (
-                parquet.ParquetFile(handle)
-                if kind == "parquet"
-                else dataset.dataset(path, format=kind)
-            )
-            names = (file.schema_arrow if kind == "parquet" else file.schema).names
-            # The ids of a table of features may be an index, which only pandas restores.
-            whole = (
-                None if schema.usual else dataset.dataset(path, format=kind).to_table().to_pandas()
-            )
-        if whole is not None:
-            unnamed = whole.index.names == [None] and whole.index.dtype.kind == "i"
-            yield memory_table(whole.reset_index(drop=unnamed), schema, source)
-            return
-        if "episode" in schema.usual and schema.layout == "auto":
-            schema = replace(schema, layout=guess_shape(schema, names, []) or "auto")
-        roles = schema.select(names, str(path), source.keys).roles
-        wanted = sorted({names[at] for at in roles.values() if at < len(names)})
-        read = file.iter_batches if kind == "parquet" else file.to_batches
-        batches, row = read(batch_size=chunk_size, columns=wanted, use_threads=False), 0
-        while True:
-            with parsing(path, kind):
-                if (batch := next(batches, None)) is None:
-                    return
-                batch.validate(full=True)
-                frame = as_pandas(pa.table(batch))
-            cells = {at: frame[name] for at, name in enumerate(names) if name in wanted}
-            yield typed_table(names, cells.__getitem__, schema, source, row)
-            row += len(batch)
-
-
 def _json_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
     path, line = source.path, 1
-    blocks = text_blocks(path, chunk_size * ROW_BYTES, schema.encoding)
+    if extension(path) == ".json":
+        blocks = iter([whole_text(path, schema.encoding, "Save a record a line, as .jsonl.")])
+    else:
+        blocks = text_blocks(path, chunk_size * ROW_BYTES, schema.encoding)
     header: list[str] = []
-    for block in [b"".join(blocks)] if extension(path) == ".json" else blocks:
+    for block in blocks:
         lines = split_lines(block)
         records, numbers, unit = _parse_json(path, lines, line)
         line += len(lines)
         if not records:
             continue
         records = [item if isinstance(item, dict) else {"context": item} for item in records]
-        header = list(dict.fromkeys(chain(header, chain.from_iterable(records))))
+        first, header = not header, list(dict.fromkeys(chain(header, chain.from_iterable(records))))
+        if first:
+            rows = [[str(item.get(name)) for name in header] for item in records[:SAMPLE_ROWS]]
+            shaped = with_shape(schema, header, rows)
+            schema = schema if shaped.layout == "matrix" else shaped
 
         def fetch(at: int, header: list[str] = header, records: Any = records) -> list[Any]:
             return [record.get(header[at]) for record in records]
@@ -216,6 +213,23 @@ def _parse_json(path: Path, lines: list[str], line: int) -> tuple[list[Any], lis
     raise ValueError(f"{path} is not valid JSON Lines.")
 
 
+def _has_roles(keys: list[str], schema: Schema) -> bool:
+    return bool(Schema.candidates(schema, keys))
+
+
+def _array_names(path: Path, keys: list[str], schema: Schema) -> list[str]:
+    """Return the names of an archive's arrays as columns, unless they could as well be episodes."""
+    if "episode" not in schema.usual or schema.names_columns or _has_roles(keys, schema):
+        return keys
+    if len(keys) == 1:
+        return ["context"]
+    raise ValueError(
+        f"{path} has the arrays {', '.join(keys):.200}, whose names do not say what they are. If "
+        'each is an episode, pass layout="lines" (--layout lines). If they are columns, name them '
+        f"with {option('context')}, once for each."
+    )
+
+
 def _numpy_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
     path, kind = source.path, "a NumPy file without pickled objects"
     if extension(path) == ".npz":
@@ -230,8 +244,11 @@ def _numpy_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[T
                 with parsing(path, kind):
                     return archive[keys[at]]
 
-            unnamed = keys == ["arr_0"]
-            yield typed_table(["context"] if unnamed else keys, fetch, schema, source)
+            if schema.layout == "lines" and len(keys) > 1 and not _has_roles(keys, schema):
+                episodes = [fetch(at) for at in range(len(keys))]
+                yield typed_table(["context"], lambda _: episodes, schema, source)
+            else:
+                yield typed_table(_array_names(path, keys, schema), fetch, schema, source)
         return
     with parsing(path, kind):
         array = np.atleast_1d(np.lib.format.open_memmap(path, mode="r"))
@@ -246,7 +263,7 @@ def _numpy_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[T
             :, 0
         ]
     square = array.ndim == 2 and array.shape[0] == array.shape[1] > 1
-    if square and schema.layout not in ("lines", "vectors"):
+    if square and schema.layout != "lines" and not schema.vectors:
         raise ValueError(
             f'{path} holds a square array. If its rows are episodes, pass layout="lines" (--layout '
             "lines); if it holds counts, "

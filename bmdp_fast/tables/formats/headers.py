@@ -44,6 +44,11 @@ def is_number(cell: str) -> bool:
     return re.match(r"[-+]?[.,]?[0-9]", cell) is not None
 
 
+def could_be_names(cells: list[str]) -> bool:
+    """Tell cheaply that a long line is no header, since most of its cells repeat others."""
+    return len(cells) <= SEARCHED_LINES or 2 * len(set(cells)) > len(cells) - cells.count("")
+
+
 def content_lines(lines: list[str]) -> list[int]:
     """Return the numbers of the first lines that are neither blank nor comments."""
     numbers = (n for n, line in enumerate(lines) if line.strip(" \t,;") and not is_comment(line))
@@ -63,7 +68,7 @@ def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | 
         below = next((lines[n] for n in content if n > number), None)
         for separator in SEPARATORS:
             names = split_cells(re.sub(r"^\s*#(?![,;\t|])", "", line), separator)
-            found = schema.candidates(names)
+            found = schema.candidates(names) if could_be_names(names) else {}
             if schema.required[0] not in found or (len(names) == 1 and separator != ","):
                 continue
             fits = below is None or len(split_cells(below, separator)) == len(names)

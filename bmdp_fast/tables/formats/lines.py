@@ -1,6 +1,7 @@
 """Text files without a header: an episode per line, or one episode with an id per line."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -11,8 +12,11 @@ from bmdp_fast._kernels.types import Ints
 from bmdp_fast.tables.formats.headers import content_lines, is_comment, is_number, split_cells
 from bmdp_fast.tables.table import FILE_SHIFT, Coded, Source, Table, coded_text
 
-MAX_TABLE_WIDTH = 6
+_SEPARATORS = ("\t", ";", ",", "|")
 _SEVERAL = re.compile(r"\S\s+\S|[0-9][,;][0-9]+[,;]")
+_DATED = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d[-/.]\d\d?[-/.]\d{4}")
+# Lines are a table if this share of them is as wide: the rest may be a title, or cut short.
+_AS_WIDE = 0.75
 _LINE_END = re.compile(r"\r\n|\n|\r")
 
 
@@ -25,7 +29,7 @@ def split_lines(block: bytes) -> list[str]:
 
 def _separator(sample: list[str]) -> str:
     """Return what separates the ids of a line. A comma between words is taken for a word."""
-    for separator in ("\t", ";", ","):
+    for separator in _SEPARATORS:
         used = [line for line in sample if separator in line]
         spaced = any(" " in cell for line in sample for cell in split_cells(line, separator))
         if used and (not spaced or (separator == "\t" and len(used) == len(sample))):
@@ -33,28 +37,43 @@ def _separator(sample: list[str]) -> str:
     return " "
 
 
+def _rows(sample: list[str], separator: str) -> list[list[str]]:
+    return [line.split() if separator == " " else split_cells(line, separator) for line in sample]
+
+
+def has_columns(sample: list[str], separators: Iterable[str] = (*_SEPARATORS, "::")) -> bool:
+    """Tell whether some separator cuts the lines into columns, as it would those of a table."""
+    for separator in separators:
+        rows = _rows(sample, separator)
+        for width, votes in Counter(map(len, rows)).most_common(1):
+            # Two sentences may well have as many words.
+            if width > 1 and votes >= max(_AS_WIDE * len(rows), 3 if separator == " " else 2):
+                return True
+        # Rows of any width that all start or end with a number, beside text or below a header.
+        body = [row for row in rows[1:] if row]
+        if len(body) > 1 and all(len(row) > 1 for row in body):
+            numbered = any(all(is_number(row[at]) for row in body) for at in (0, -1))
+            if numbered and not all(is_number(cell) for row in rows for cell in row if cell):
+                return True
+    return False
+
+
 def guess_layout(lines: list[str], *, tabular: bool) -> str | None:
-    """Return "sequence" or "lines", or None for what could be a table without its header."""
+    """Return "sequence" or "lines", or None for what could be a table."""
     sample = [lines[number] for number in content_lines(lines)]
-    if all(is_number(line) and "::" in line for line in sample):
+    if has_columns(sample) or all(is_number(line) and "::" in line for line in sample):
         return None
-    separator = _separator(sample)
-    rows = [line.split() if separator == " " else split_cells(line, separator) for line in sample]
-    widths = {len(row) for row in rows}
-    if widths <= {1}:
+    rows = _rows(sample, _separator(sample))
+    if all(len(row) == 1 for row in rows):
         titled = len(rows) > 1 and all(is_number(row[0]) for row in rows[1:])
         return None if (tabular or titled) and rows and not is_number(rows[0][0]) else "sequence"
-    if tabular or (len(rows) > 2 and all(len(row) == 1 and is_number(row[0]) for row in rows[1:])):
-        return None
-    if len(widths) == 1 and len(rows) > 1 and max(widths) <= MAX_TABLE_WIDTH:
-        numeric = len(rows) > 2 and all(is_number(row[0]) for row in rows[1:])
-        return None if numeric or separator != " " else "lines"
-    return "lines"
+    titled = len(rows) > 2 and all(len(row) == 1 and is_number(row[0]) for row in rows[1:])
+    dated = sum(1 for line in sample if _DATED.search(line)) >= _AS_WIDE * len(sample[1:]) > 0
+    return None if tabular or titled or dated or has_columns(sample, " ") else "lines"
 
 
 def _table(cells: Coded, lines: Ints, source: Source) -> Table:
-    origins = {source.number: f"{source.path}, line"}
-    return Table({"context": cells}, source.places(lines), origins, spelled=True)
+    return Table({"context": cells}, source.places(lines), source.origins("line"), spelled=True)
 
 
 def _coded(cells: list[str]) -> Coded:

@@ -1,8 +1,7 @@
 """Sources whose values have types: frames, dicts of arrays, and the files that load as those."""
 
-import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Ints
-from bmdp_fast._support.arguments import as_pandas
+from bmdp_fast._support.arguments import as_pandas, is_arrow_table
 from bmdp_fast.tables.columns import (
-    AS_VECTORS,
     FLAGS,
     ID_ROLES,
     ColumnChoice,
@@ -21,31 +19,51 @@ from bmdp_fast.tables.columns import (
     VectorError,
     role_of,
 )
+from bmdp_fast.tables.formats.blocks import EXCEL, extension
 from bmdp_fast.tables.labels import is_unlabelled
+from bmdp_fast.tables.markers import TOTAL
 from bmdp_fast.tables.sequences import unmasked_lengths
-from bmdp_fast.tables.shapes import MatrixError, guess_shape, unfold
-from bmdp_fast.tables.table import Coded, Column, Source, Table, as_column, padded
-
-_TOTAL = re.compile(r"(Grand |Sub)?[Tt]otals?:?|(GRAND )?TOTALS?:?|Sum|SUM")
+from bmdp_fast.tables.shapes import SAMPLE_ROWS, MatrixError, may_have_shape, reshaped, with_shape
+from bmdp_fast.tables.spelling import AS_VECTORS, UNCALCULATED
+from bmdp_fast.tables.table import FILE_SHIFT, Coded, Column, Source, Table, as_column, padded
 
 
 def memory_table(data: Any, schema: Schema, source: Source = Source("frame")) -> Table:  # noqa: B008
     """Take a frame or a mapping of columns. Rows are named by position, from 0."""
-    data = as_pandas(data)
+    data = data if hasattr(data, "select") else as_pandas(data)
+    if is_arrow_table(data):  # Columns that are not read may be of types that pandas lacks.
+        names = column_names(data)
+        heads = zip(*(data[name][:SAMPLE_ROWS] for name in names), strict=True)
+        schema = _shaped(schema, names, heads, source)
+        return typed_table(
+            names, lambda at: as_pandas(data.select([names[at]])).iloc[:, 0], schema, source
+        )
     if isinstance(data, pd.DataFrame):
-        if "episode" in schema.usual and schema.layout == "auto" and data.shape[1] > 1:
-            schema = replace(schema, layout=_frame_shape(data, schema) or "auto")
-        if schema.layout == "matrix":
-            raise MatrixError(source.path)
+        labelled = not is_unlabelled(data.index)
+        header = [data.index.name or "", *data.columns] if labelled else list(data.columns)
+        heads = data.iloc[:SAMPLE_ROWS].itertuples(index=labelled, name=None)
+        schema = _shaped(schema, header, heads, source)
         levels = [level for level in data.index.names if level not in (None, *data.columns)]
         # A named index counts as a column, unless it would compete with one for a role.
         roles = schema.candidates([*data.columns, *levels])
         rivals = {at for positions in roles.values() for at in positions[1:]}
         levels = [level for at, level in enumerate(levels, data.shape[1]) if at not in rivals]
         frame = data.reset_index(levels) if levels else data
-        return typed_table(list(frame.columns), lambda at: frame.iloc[:, at], schema, source)
+        tail = range(max(len(data) - SAMPLE_ROWS, 0), len(data) if data.shape[1] else 0)
+        last = data.iloc[tail.start :]
+        named = data.index.dtype.kind == "O" or not data.shape[1]
+        return typed_table(
+            list(frame.columns),
+            lambda at: frame.iloc[:, at],
+            schema,
+            source,
+            labels=dict(zip(tail, last.index if named else last.iloc[:, 0], strict=False)),
+        )
     if isinstance(data, Mapping):
         keys = list(data)
+        if all(isinstance(cells, list) for cells in data.values()):
+            heads = zip(*(cells[:SAMPLE_ROWS] for cells in data.values()), strict=False)
+            schema = _shaped(schema, keys, heads, source)
         return typed_table(keys, lambda at: data[keys[at]], schema, source)
     raise TypeError(
         f"{source.path} must be a pandas, polars or Arrow table or a dict of arrays, got "
@@ -53,13 +71,17 @@ def memory_table(data: Any, schema: Schema, source: Source = Source("frame")) ->
     )
 
 
-def _frame_shape(frame: pd.DataFrame, schema: Schema) -> str | None:
-    if {"episode", "context"} <= schema.candidates(list(frame.columns)).keys():
-        return None
-    rows = [list(map(str, row)) for row in frame.iloc[:20].itertuples(name=None)]
-    if is_unlabelled(frame.index):
-        return guess_shape(schema, list(frame.columns), [row[1:] for row in rows])
-    return guess_shape(schema, [frame.index.name or "", *frame.columns], rows)
+def column_names(table: Any) -> list[str]:
+    """Return the names of the columns of a polars or Arrow table."""
+    return list(table.column_names if hasattr(table, "column_names") else table.columns)
+
+
+def _shaped(schema: Schema, header: list[Any], rows: Iterable[Any], source: Source) -> Schema:
+    if header and may_have_shape(schema, header):
+        schema = with_shape(schema, header, [list(map(str, row)) for row in rows])
+    if schema.layout == "matrix":
+        raise MatrixError(source.path)
+    return schema
 
 
 def typed_table(
@@ -69,10 +91,12 @@ def typed_table(
     source: Source,
     rows: int | Ints = 0,
     unit: str = "row",
+    *,
+    labels: Mapping[int, Any] | None = None,
 ) -> Table:
     """Choose among the columns that `fetch` returns, and build a table of them."""
     chosen = schema.select(header, str(source.path), source.keys)
-    return make_table(chosen, lambda _, at: _as_array(fetch(at)), source, rows, unit)
+    return make_table(chosen, lambda _, at: _as_array(fetch(at)), source, rows, unit, labels=labels)
 
 
 def make_table(
@@ -83,8 +107,12 @@ def make_table(
     unit: str,
     *,
     spelled: bool = False,
+    labels: Mapping[int, Any] | None = None,
 ) -> Table:
-    """Build a table from the columns that `fetch` returns. `rows` numbers them, or the first."""
+    """Build a table from the columns that `fetch` returns. `rows` numbers them, or the first.
+
+    `labels` has the first cell of the last few rows, by their numbers, even if it is not read.
+    """
     names = {role: chosen.header[at] for role, at in chosen.roles.items()}
     arrays = {role: fetch(role, at) for role, at in chosen.roles.items() if at < chosen.n_own}
     size = len(next(iter(arrays.values()), ()))
@@ -96,31 +124,48 @@ def make_table(
             )
     places = source.places(rows)
     places = np.arange(places, places + size) if isinstance(rows, int) else places
-    origins = {source.number: f"{source.path}, {unit}"}
-    table = Table({}, places, origins, spelled, names=names, spare=chosen.spare)
+    table = Table(
+        {},
+        places,
+        source.origins(unit),
+        spelled,
+        names=names,
+        spare=chosen.spare,
+        weights=chosen.weights,
+        markers=chosen.schema.markers,
+    )
     nested = not spelled and "episode" in chosen.schema.usual and _is_nested(arrays.get("context"))
     vectors = () if spelled else chosen.schema.vector_roles
     if nested and _holds_episodes(arrays, bool(vectors)):
         table = _unnest(table, arrays, vectors)
     elif vectors:
         table = replace(table, columns={r: _column(r, a, vectors) for r, a in arrays.items()})
+        table = _without_totals(table, chosen, labels or {})
     else:
         # Beside a single action or step, a list is the parts of one context.
         for role in {"context", "next_context"} & arrays.keys() if nested else ():
             arrays[role] = _as_tuples(table, role, arrays[role])
         columns = arrays if spelled else {r: _flat_column(r, cells) for r, cells in arrays.items()}
         table = _without_remarks(replace(table, columns=columns), chosen)
+        table = _without_totals(table, chosen, labels or {})
     keys = {}
     for role in names.keys() - arrays.keys():
         codes, values = pd.factorize(np.array([source.keys[names[role]]]))
         values = values.astype(object) if values.dtype.kind == "U" else values
         keys[role] = Coded(codes.astype(np.int32).repeat(len(table)), values)
     table = replace(table, columns={**table.columns, **keys}, made=table.made - keys.keys())
-    return unfold(table) if chosen.schema.layout == "wide" else table
+    for name in table.columns if spelled and extension(source.path) in EXCEL else ():
+        for row in np.flatnonzero(table.holds(name, UNCALCULATED.__eq__))[:1]:
+            table.refuse(
+                row,
+                f"the {role_of(name)} is a formula with no stored result. Open the workbook in a "
+                "spreadsheet program, and save it.",
+            )
+    return reshaped(table, chosen.schema)
 
 
 def _without_remarks(table: Table, chosen: ColumnChoice) -> Table:
-    """Drop blank rows, comments, a row of totals, and headers left by joining files."""
+    """Drop blank rows, comments, and headers left by joining files."""
     if len(table.columns) < 2 or not len(table):
         return table
     first, *others = sorted(table.columns, key=chosen.roles.__getitem__)
@@ -133,15 +178,36 @@ def _without_remarks(table: Table, chosen: ColumnChoice) -> Table:
             blank = blank & table.missing(role)
             repeated = repeated & table.holds(role, str(table.names[role]).__eq__)
         table = table.take(~(blank | repeated))
-    if len(table) < 2 or not _TOTAL.fullmatch(table.show(first, -1)):
+    return table
+
+
+def _without_totals(table: Table, chosen: ColumnChoice, labels: Mapping[int, Any]) -> Table:
+    """Leave out a last row of totals, or refuse one that could be data."""
+    if len(table) < 2:
         return table
-    ids = [role for role in others if role_of(role) in ID_ROLES]
-    if table.holds(first, _TOTAL.fullmatch).sum() > 1:
+    first = min(table.columns, key=chosen.roles.__getitem__)
+    word, role = table.show(first, -1), role_of(first)
+    if TOTAL.fullmatch(word):
+        if table.holds(first, TOTAL.fullmatch).sum() > 1:
+            return table
+    else:
+        word, first = str(labels.get(int(table.places[-1]) % (1 << FILE_SHIFT))), ""
+        if not TOTAL.fullmatch(word) or list(map(str, labels.values())).count(word) > 1:
+            return table
+    markers = table.markers
+    if any(word in values for values in markers.declared.values()):
+        return table.take(slice(-1))
+    if markers.trusts("context") or markers.trusts(role):
         return table
-    alone = bool(ids) and all(table.missing(role)[-1] for role in ids)
-    fate = "and is left out" if alone else "but is read as data. If it is one, delete it"
-    warnings.warn(f"{table.where(-1)} looks like a row of totals, {fate}.", stacklevel=2)
-    return table.take(slice(-1)) if alone else table
+    ids = [name for name in table.columns if role_of(name) in ID_ROLES and name != first]
+    if not ids or not all(table.missing(name)[-1] for name in ids):
+        table.refuse(
+            -1,
+            f"this looks like a row of totals. If it is, pass {markers.option('context', [word])} "
+            f"to leave it out. If it is data, pass {markers.option('context', [])}.",
+        )
+    warnings.warn(f"{table.where(-1)} looks like a row of totals, and is left out.", stacklevel=2)
+    return table.take(slice(-1))
 
 
 def _as_array(values: Any) -> Any:
@@ -219,7 +285,7 @@ def _unnest(rows: Table, arrays: Mapping[str, Any], vectors: Sequence[str]) -> T
     last = steps == lengths[parent] - 1
     columns: dict[str, Column] = {}
     for role, values in arrays.items():
-        if role == "episode" and not _is_nested(values):
+        if role_of(role) in ("episode", "count") and not _is_nested(values):
             columns[role] = as_column(role, values)[parent]
             continue
         if role_of(role) in FLAGS and not _is_nested(values):
@@ -245,7 +311,7 @@ def _unnest(rows: Table, arrays: Mapping[str, Any], vectors: Sequence[str]) -> T
         if role_of(role) in FLAGS:  # The last transition's flag moves to the last context.
             filled = (steps < sizes[parent] - 1) | (last & (sizes[parent] > 0))
         columns[role] = padded(flat, filled)
-    table = Table(columns, rows.places[parent], rows.origins, names=rows.names)
+    table = replace(rows, columns=columns, places=rows.places[parent], spare=())
     if np.ma.is_masked(arrays["context"]):  # Masked cells after an episode's end are padding.
         kept = (steps < unmasked_lengths(arrays["context"])[parent]).nonzero()[0]
         table, steps = table.take(kept), steps[kept]

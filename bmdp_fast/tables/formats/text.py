@@ -1,32 +1,50 @@
 """Telling the layout of a text file or a worksheet from its first lines, and reading it so."""
 
-import csv
-import io
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from bmdp_fast._support.extras import require
-from bmdp_fast.tables.columns import Schema, VectorError
+from bmdp_fast.tables.columns import Schema, VectorError, option, plain
 from bmdp_fast.tables.formats import blocks as text_files
-from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
+from bmdp_fast.tables.formats.blocks import EXCEL, extension, text_blocks
 from bmdp_fast.tables.formats.delimited import delimited_tables
 from bmdp_fast.tables.formats.headers import (
     Header,
     content_lines,
+    could_be_names,
     data_above,
     find_header,
     first_full_line,
+    is_comment,
     is_number,
     named_header,
     split_cells,
 )
-from bmdp_fast.tables.formats.lines import guess_layout, line_tables, sequence_tables, split_lines
-from bmdp_fast.tables.shapes import MatrixError, guess_shape
+from bmdp_fast.tables.formats.lines import (
+    guess_layout,
+    has_columns,
+    line_tables,
+    sequence_tables,
+    split_lines,
+)
+from bmdp_fast.tables.formats.workbooks import sheet_text
+from bmdp_fast.tables.shapes import (
+    PATH_NAME,
+    SAMPLE_ROWS,
+    MatrixError,
+    are_paths,
+    guess_shape,
+    reshaped,
+    split_path,
+    with_shape,
+)
 from bmdp_fast.tables.table import Source, Table
 
-TABULAR, EXCEL = (".csv", ".tsv"), (".xlsx", ".xlsm")
+TABULAR = (".csv", ".tsv")
+# The layout is told from at least this many lines, however long, but from no more than these bytes.
+# That allows a header of 150,000 columns, as the colour frames of an Atari game need.
+_SAMPLE_LINES, MAX_HEADER_BYTES = 8, 2**21
 _NAMES_HINT = "If it has no header, name its columns in order with names=[...] (--names a,b,c)."
 _LAYOUT_HINT = (
     'Pass layout="lines" (--layout lines) if it has no header and each line is an episode, '
@@ -37,15 +55,21 @@ _LAYOUT_HINT = (
 
 def text_tables(source: Source, schema: Schema, size: int) -> Iterator[Table]:
     """Yield the rows of a text file or a workbook, from about `size` bytes at a time."""
-    path, layout, is_log = source.path, schema.layout, "episode" in schema.usual
+    path, layout = source.path, schema.layout
+    is_log = "episode" in schema.usual and not schema.vectors
     if extension(path) in EXCEL:
-        blocks = iter([_worksheet(source, schema)])
+        blocks = iter([sheet_text(source, schema)])
     else:
         quoted = layout not in ("lines", "sequence")
         blocks = text_blocks(path, size, schema.encoding, quoted=quoted)
     first = next(blocks, b"")
-    lines = _sample(first)
-    if not content_lines(lines) and len(first) <= text_files.SAMPLE_BYTES:
+    while len(first) < MAX_HEADER_BYTES and first.count(b"\n") < _SAMPLE_LINES:
+        if not (more := next(blocks, b"")):
+            break
+        first += more
+    head = _head(first)
+    lines = _sample(head, whole=len(head) == len(first))
+    if not content_lines(lines) and len(head) == len(first):
         raise ValueError(f"{path} is empty.")
     if extension(path) == ".xes" or first.startswith((b"<?xml", b"<!DOCTYPE", b"<log ")):
         raise ValueError(
@@ -53,60 +77,109 @@ def text_tables(source: Source, schema: Schema, size: int) -> Iterator[Table]:
             "from pm4py.read_xes to Episodes.from_frame."
         )
     tabular = extension(path) in (*TABULAR, *EXCEL) or schema.names_columns or not is_log
-    tabular |= layout == "vectors"
     header = None
     if schema.names is not None:
         header = named_header(lines, list(schema.names), str(path))
-    elif schema.usual and layout in ("auto", "bandit", "vectors"):
+    elif schema.usual and layout in ("auto", "paths", "bandit"):
         header = find_header(lines, schema, tabular=tabular)
-    if is_log and layout in ("auto", "lines") and (top := header or first_full_line(lines)):
-        shape = guess_shape(schema, top.names, _rows_below(lines, top), tabular=tabular)
-        if layout == "lines" and shape:
+
+    def below(line: int) -> Iterator[bytes]:
+        start = sum(map(len, head.splitlines(True)[: line + 1]))
+        return filter(None, chain([first[start:]], blocks))
+
+    def one_column(line: int, schema: Schema, *, guessed: bool = False) -> Iterator[Table]:
+        tables = sequence_tables(below(line), source, line + 2, guessed=guessed)
+        return (reshaped(table, schema) for table in tables)
+
+    if is_log and header is None and (line := _above_paths(source, lines, schema)) is not None:
+        return one_column(line, replace(schema, layout="paths"))
+    top = (header or first_full_line(lines)) if is_log else None
+    if top is not None and could_be_names(top.names):
+        rows = _rows_below(lines, top)
+        if layout == "lines" and (shape := guess_shape(schema, top.names, rows, tabular=tabular)):
             warnings.warn(
                 f"{path}: line {top.line + 1} looks like a header, but is read as an episode. If "
                 f'it is one, pass layout="{shape}" (--layout {shape}).',
                 stacklevel=2,
             )
-        elif shape:
-            header, layout, schema = top, shape, replace(schema, layout=shape)
+        if (shaped := with_shape(schema, top.names, rows, tabular=tabular)) is not schema:
+            header, layout, schema = top, shaped.layout, shaped
     if layout == "matrix":
         raise MatrixError(path)
     if header is None and layout == "auto" and is_log and not schema.names_columns:
         layout = guess_layout(lines, tabular=tabular) or layout
     if layout == "lines":
-        return line_tables(chain([first], blocks), source)
+        return (reshaped(table, schema) for table in line_tables(below(-1), source))
     if layout == "sequence":
-        return sequence_tables(chain([first], blocks), source, guessed=schema.layout == "auto")
+        return one_column(-1, schema, guessed=schema.layout == "auto")
+    if len(head) == MAX_HEADER_BYTES and len(head.splitlines()) == 1:
+        raise ValueError(
+            f"{path} has a header of more than {MAX_HEADER_BYTES >> 20} MB, which is the "
+            "limit. Save so many columns as one array in a .npz or Parquet file."
+        )
     header = header or _unnamed_header(source, lines, schema)
     if (stray := data_above(lines, header)) is not None:
         raise ValueError(
             f"{path}, line {stray + 1} looks like data, but stands above the header in line "
             f"{header.line + 1}. Move the header to the top, or delete the line."
         )
-    start = sum(map(len, first[: text_files.SAMPLE_BYTES].splitlines(True)[: header.line + 1]))
-    blocks = filter(None, chain([first[start:]], blocks))
-    if len(header.names) == 1 and not source.keys and layout != "vectors":
+    if len(header.names) == 1 and not source.keys and not schema.vectors:
         schema.match(header.names, str(path))
-        return sequence_tables(blocks, source, header.line + 2)
-    below = _rows_below(lines, header)
-    if below and all(
+        return one_column(header.line, schema)
+    rows = _rows_below(lines, header)
+    if rows and all(
         len(row) == len(header.names) + 1 and row[0] == str(number) and row[-1]
-        for number, row in enumerate(below, 1)
+        for number, row in enumerate(rows, 1)
     ):
         header = header._replace(names=["", *header.names])  # R gives its row numbers no name.
     quoted = header.line >= 0 and lines[header.line].startswith('"')
-    return delimited_tables(blocks, header._replace(quoted=quoted), schema, source)
+    return delimited_tables(below(header.line), header._replace(quoted=quoted), schema, source)
 
 
-def _sample(block: bytes) -> list[str]:
-    """Return the whole lines at the start of a block."""
-    lines = split_lines(block[: text_files.SAMPLE_BYTES].decode(errors="ignore").encode())
-    cut = len(block) > text_files.SAMPLE_BYTES and len(content_lines(lines)) > 1
-    return lines[:-1] if cut else lines
+def _head(block: bytes) -> bytes:
+    """Return the start of a block, from which the layout is told."""
+    head = block[: text_files.SAMPLE_BYTES]
+    if head.count(b"\n") + head.count(b"\r") >= 2 * _SAMPLE_LINES:
+        return head
+    lines = block[:MAX_HEADER_BYTES].splitlines(True)[:_SAMPLE_LINES]
+    return max(head, b"".join(lines), key=len)
+
+
+def _sample(head: bytes, *, whole: bool) -> list[str]:
+    """Return the lines of a head, but for a last one that may have been cut."""
+    lines = split_lines(head.decode(errors="ignore").encode())
+    return lines[:-1] if not whole and len(content_lines(lines)) > 1 else lines
+
+
+def _above_paths(source: Source, lines: list[str], schema: Schema) -> int | None:
+    """Return the line above the first path (-1 for none) if each line is a path, or else None."""
+    if schema.layout not in ("auto", "lines", "paths") or schema.names_columns:
+        return None
+    if not (content := content_lines(lines)) or has_columns([lines[n] for n in content]):
+        return None
+    texts = [line for line in lines if line.strip() and not is_comment(line)]
+    if schema.layout != "paths" and not are_paths(texts):
+        if schema.layout == "auto" and any(are_paths([text]) and " > " in text for text in texts):
+            raise ValueError(
+                f"{source.path} has > in a few of its lines. If it parts the ids of a path, pass "
+                'layout="paths" (--layout paths). If spaces part the ids, pass layout="lines".'
+            )
+        return None
+    first = texts[0].strip(' "')
+    if len(split_path(first)) > 1 or any(first in split_path(text) for text in texts[1:]):
+        return -1
+    if PATH_NAME.fullmatch(plain(first)):
+        return content[0]
+    if schema.layout == "auto":
+        raise ValueError(
+            f"{source.path} holds paths, and its first line may be one or a header. Pass "
+            f'layout="paths" (--layout paths) if it is a path, or else {option("context", first)}.'
+        )
+    return -1
 
 
 def _rows_below(lines: list[str], header: Header) -> list[list[str]]:
-    return [split_cells(line, header.separator) for line in lines[header.line + 1 :][:20]]
+    return [split_cells(line, header.separator) for line in lines[header.line + 1 :][:SAMPLE_ROWS]]
 
 
 def _unnamed_header(source: Source, lines: list[str], schema: Schema) -> Header:
@@ -122,30 +195,5 @@ def _unnamed_header(source: Source, lines: list[str], schema: Schema) -> Header:
         if not schema.usual or schema.names_columns or known:
             raise
         hint = _LAYOUT_HINT if "episode" in schema.usual and not schema.vector_roles else ""
-        raise ValueError(f"{error} {_NAMES_HINT} {hint}".strip()) from None
+        raise type(error)(f"{error} {_NAMES_HINT} {hint}".strip()) from None
     return header
-
-
-def _worksheet(source: Source, schema: Schema) -> bytes:
-    """Return, as CSV, the first sheet that has a header or, if none has, the first with cells."""
-    openpyxl, sheets = require("openpyxl", "excel"), {}
-    with source.path.open("rb") as file, parsing(source.path, "an Excel workbook"):
-        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
-            sheet.reset_dimensions()  # The size that a sheet claims need not be its own.
-            text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows(sheet.values)
-            if text.getvalue().strip(",\n"):
-                sheets[sheet.title] = text.getvalue().encode()
-    headed = [
-        title
-        for title, data in sheets.items()
-        if schema.usual and find_header(_sample(data), schema, tabular=True)
-    ]
-    title, *others = headed or list(sheets) or [""]
-    if others:
-        warnings.warn(
-            f"{source.path}: only the sheet {title!r} is read, and not {others[0]!r}. Save each "
-            "sheet that you need as a file of its own.",
-            stacklevel=2,
-        )
-    return sheets.get(title, b"")

@@ -74,3 +74,13 @@ def test_text_files_whose_ids_differ_in_kind(tmp_path, count):
 def test_a_pandas_frame_is_pointed_elsewhere():
     with pytest.raises(TypeError, match="read_counts"):
         count_transitions(pd.DataFrame({"context": [1]}))
+
+
+def test_tuples_that_dask_printed_are_refused():
+    import dask
+
+    frame = pd.DataFrame({"episode": [0] * 4, "context": [(14, 10), (20, 10)] * 2})
+    with pytest.raises(ValueError, match="convert-string"):
+        count_transitions(dd.from_pandas(frame, npartitions=2))
+    with dask.config.set({"dataframe.convert-string": False}):
+        assert count_transitions(dd.from_pandas(frame, npartitions=2)) == bf.read_counts(frame)

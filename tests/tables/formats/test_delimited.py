@@ -144,7 +144,6 @@ def test_long_integers_are_exact(read):
 @pytest.mark.parametrize(
     ("cells", "warning"),
     [
-        (("1", "NA", "2"), "'NA' among integers"),
         (("1", "1.000"), "save it without separators"),
         (("1.001", "2.500"), "save it without separators"),
         (("1.23457E+11", "12"), "spreadsheet rounded"),
@@ -263,16 +262,29 @@ def test_names_that_do_not_fit(read):
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        (contexts(0, -1, 2), "-1 is the only negative context"),
         (contexts("New York", "New\xa0York"), "spell them alike"),
-        ('"episode","state"\n1,"a"\n1,NA\n', "NA without quotes"),
         ("context,action\na,buy\nb,Buy.\nc,\n", "spell them alike"),
     ],
 )
 @pytest.mark.parametrize("reader", [bf.read_episodes, bf.read_counts])
-def test_markers_and_twins_get_a_warning(read, content, warning, reader):
+def test_twins_get_a_warning(read, content, warning, reader):
     with pytest.warns(UserWarning, match=warning):
         assert read(content, reader=reader).n_transitions == content.count("\n") - 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (contexts(1, "NA", 2), "'NA' among integers"),
+        (contexts(0, -1, 2), "-1 far from its other ids"),
+        ('"episode","state"\n1,"a"\n1,NA\n', "'NA' without quotes"),
+    ],
+)
+@pytest.mark.parametrize("reader", [bf.read_episodes, bf.read_counts])
+def test_markers_are_ids_only_if_the_caller_says_so(read, content, message, reader):
+    with pytest.raises(ValueError, match=message):
+        read(content, reader=reader)
+    assert read(content, reader=reader, missing=[]).n_transitions == content.count("\n") - 2
 
 
 def test_what_only_resembles_a_marker_gets_none(read):
@@ -283,5 +295,5 @@ def test_what_only_resembles_a_marker_gets_none(read):
 def test_a_row_of_totals(read):
     with pytest.warns(UserWarning, match="line 8 looks like a row of totals, and is left out"):
         assert_is_the_clean_log(read(CLEAN + "Total,,,,1.25\n"))
-    with pytest.warns(UserWarning, match="line 4 looks like a row of totals, but is read"):
+    with pytest.raises(ValueError, match="line 4: this looks like a row of totals"):
         read("from,to,n\na,b,1\nb,a,2\nTotal,all,3\n", reader=bf.read_counts)

@@ -1,18 +1,27 @@
 """Files without a header, JSON Lines, Parquet and NumPy files."""
 
 import datetime
+import decimal
+import gzip
 import json
+import re
+import uuid
+import zipfile
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.io
 import scipy.sparse as sp
+from pyarrow import feather
 from pyarrow.dataset import write_dataset
 
 import bmdp_fast as bf
+from bmdp_fast.tables.formats.files import is_larger, list_files
 
 
 def paths(episodes):
@@ -188,11 +197,10 @@ def test_excel_workbook(tmp_path):
     sheet["E5"] = "#DIV/0!"
     book.copy_worksheet(sheet)
     book.save(path)
-    with (
-        pytest.warns(UserWarning, match="only the sheet 'Events'"),
-        pytest.raises(ValueError, match="line 5: the reward '#DIV/0!'"),
-    ):
+    with pytest.raises(ValueError, match=r"tables in the sheets \['Events', 'Events Copy'\]"):
         bf.read_episodes(path)
+    with pytest.raises(ValueError, match="sheet 'Events', line 5: the reward '#DIV/0!'"):
+        bf.read_episodes(path, sheets=["Events"])
 
 
 def test_a_small_file_that_claims_a_huge_size_is_refused(tmp_path):
@@ -294,3 +302,127 @@ def test_folders_and_lists(tmp_path):
         bf.read_episodes(tmp_path / "nothing.csv")
     with pytest.raises(TypeError, match="path must be"):
         bf.read_episodes(3)
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";", "|", " "])
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("cells", [["7"] * 9, ["ann", "2024-03-01 10:00:00", "Paid Search"]])
+def test_a_table_is_never_read_as_sentences(read, separator, header, cells):
+    top = [[f"c{letter}" for letter in "abcdefghi"[: len(cells)]]] * header
+    with pytest.raises(ValueError, match="no context column"):
+        read("".join(separator.join(row) + "\n" for row in [*top, *[cells] * 4]), "log.dat")
+
+
+def test_aligned_columns_of_words_are_no_sentences(read):
+    with pytest.raises(ValueError, match="no context column"):
+        read("who  channel\n1  Paid Search\n1  Email\n2  Some Other Site\n")
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_sheets_are_read_as_files_are(tmp_path):
+    top = ["episode", "step", "context"]
+    path = workbook(tmp_path / "a.xlsx", x=[top, [1, 0, "a"]], y=[top, [1, 1, "b"], [2, 0, "c"]])
+    assert paths(bf.read_episodes(path, sheets=["x", "y"])) == [["a", "b"], ["c"]]
+    assert bf.read_counts(path, sheets=["x", "y"]).n_transitions == 1
+    with pytest.raises(ValueError, match="tables in the sheets"):
+        bf.read_episodes(workbook(path, x=[top, [1, 0, "a"]], more=[[1, 1, "b"]]))
+
+
+def test_a_formula_gives_its_stored_result_or_an_error(tmp_path):
+    rows = [["context", "reward", "episode", "note"], ["a", "=2*3", 1, "=1"], ["b", None, 1]]
+    path = workbook(tmp_path / "a.xlsx", log=rows)
+
+    def with_result(result, *, calculated):
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+            for name in old.namelist():
+                text = re.sub(r"(?<=2\*3</f>)<v ?(/|></v)>", result, old.read(name).decode())
+                new.writestr(name, text.replace('fullCalcOnLoad="1"', "") if calculated else text)
+        return bf.read_episodes(tmp_path / "b.xlsx").rewards.tolist()
+
+    assert with_result("<v>6</v>", calculated=True) == [6]
+    assert with_result("<v>0</v>", calculated=True) == [0]
+    for placeholder in ("<v/>", "<v>0</v>"):
+        with pytest.raises(ValueError, match="line 2: the reward is a formula with no stored"):
+            with_result(placeholder, calculated=False)
+
+
+def test_an_index_in_parquet_s_metadata(tmp_path):
+    frame = pd.DataFrame({"context": list("dcba")}, index=pd.RangeIndex(3, -1, -1, name="step"))
+    frame.to_parquet(tmp_path / "log.parquet")
+    assert paths(bf.read_episodes(tmp_path / "log.parquet")) == [list("abcd")]
+    counts = bf.read_counts(tmp_path / "log.parquet", chunk_size=3)
+    assert counts == bf.read_counts(frame)
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ff]eather")
+def test_arrow_streams_and_the_first_feather(tmp_path):
+    table = pa.table({"episode": [1, 1], "context": ["a", "b"]})
+    feather.write_feather(table, tmp_path / "old.feather", version=1)
+    with pa.ipc.new_stream(str(tmp_path / "log.arrow"), table.schema) as stream:
+        stream.write(table)
+    for path in tmp_path.iterdir():
+        assert paths(bf.read_episodes(path)) == [["a", "b"]]
+
+
+def test_ids_from_a_database(tmp_path):
+    key, contexts = uuid.UUID(int=2**100), [decimal.Decimal(7), decimal.Decimal(2**60 + 1)]
+    table = pa.table({"episode": pa.array([key.bytes] * 2, pa.uuid()), "context": contexts})
+    pq.write_table(table, tmp_path / "log.parquet")
+    log = bf.read_episodes(tmp_path / "log.parquet")
+    assert (paths(log), log.episode_ids.tolist()) == ([[7, 2**60 + 1]], [str(key)])
+
+
+def test_a_column_that_is_not_read_may_have_any_type():
+    frame = pl.DataFrame({"episode": [1, 1], "context": ["a", "b"]}).with_columns(
+        tags=pl.Series([["x"], ["y"]], dtype=pl.List(pl.Categorical)), big=pl.lit(1, pl.Int128)
+    )
+    assert paths(bf.Episodes.from_frame(frame)) == [["a", "b"]]
+    assert bf.read_counts(frame).n_transitions == 1
+    assert len(bf.Trajectories.from_frame(frame, columns={"context": ["context"]})) == 1
+
+
+def test_an_array_for_each_episode(tmp_path):
+    np.savez(tmp_path / "ids.npz", first=[1, 2, 3], second=[3, 1])
+    assert paths(bf.read_episodes(tmp_path / "ids.npz", layout="lines")) == [[1, 2, 3], [3, 1]]
+    runs = np.random.default_rng(0).normal(size=(3, 4, 2))
+    np.savez(tmp_path / "runs.npz", *runs)
+    log = bf.read_trajectories(tmp_path / "runs.npz", layout="lines")
+    assert log.lengths.tolist() == [4] * 3
+    np.testing.assert_array_equal(log.observations, runs.reshape(-1, 2))
+
+
+def test_a_header_longer_than_a_block(tmp_path, monkeypatch):
+    monkeypatch.setattr("bmdp_fast.tables.formats.blocks.SAMPLE_BYTES", 500)
+    table = pd.DataFrame(np.arange(1200).reshape(12, 100) % 7).add_prefix("pixel_")
+    table.assign(episode=np.arange(12) // 4).to_csv(tmp_path / "log.csv", index=False)
+    np.testing.assert_array_equal(bf.read_trajectories(tmp_path / "log.csv").observations, table)
+
+
+def test_long_rows_are_read_up_to_the_limits(read, monkeypatch):
+    note = "x" * 9 * 10**6
+    assert read(f"episode,context,note\n1,a,{note}\n1,b,\n", "log.csv") == [["a", "b"]]
+    with pytest.raises(ValueError, match="an id may have 65,536"):
+        read(f"episode,context\n1,a\n1,{note[:70_000]}\n", "log.csv")
+    monkeypatch.setattr("bmdp_fast.tables.formats.blocks.MAX_LINE_BYTES", 2**20)
+    monkeypatch.setattr("bmdp_fast.tables.formats.blocks.MAX_WHOLE_BYTES", 2**20)
+    with pytest.raises(ValueError, match="a line of more than 1 MB"):
+        read(f"episode,context\n1,{note}", "log.csv")
+    with pytest.raises(ValueError, match="more than 1 MB of text"):
+        read("[1,\n" * 10**6, "log.json")
+
+
+def test_a_log_s_size_is_that_of_its_text(tmp_path):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"1\n" * 50_000))
+    pd.DataFrame({"context": [1] * 6250}).to_parquet(tmp_path / "a.parquet")
+    for path in tmp_path.iterdir():
+        files = list_files(path)
+        assert (is_larger(files, 99_999), is_larger(files, 100_000)) == (True, False)
