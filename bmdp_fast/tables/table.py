@@ -285,8 +285,9 @@ class Table:
     def show(self, role: str, row: Any) -> str:
         """Show a cell in a message."""
         column = self.columns[role]
-        value = column.values[column.codes[row]] if isinstance(column, Coded) else column[row]
-        return f"{value!s:.60}"
+        if isinstance(column, Coded):
+            return f"{column.values[column.codes[row]]!s:.60}" if column.codes[row] >= 0 else ""
+        return f"{column[row]!s:.60}"
 
     def missing(self, role: str) -> Array:
         """Flag the empty cells of a column."""

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
-from bmdp_fast._support.arguments import as_pandas, check_choice
+from bmdp_fast._support.arguments import as_pandas, check_choice, is_arrow_table
 from bmdp_fast.tables import schema as features
 from bmdp_fast.tables.columns import (
     USUAL_NAMES,
@@ -48,21 +48,22 @@ def vector_fields(source: Any, options: ReadOptions) -> tuple[dict[str, Any], Fl
         raise ValueError('For vectors, layout="lines" is only for the arrays of a .npz file.')
     choices = {field.name: getattr(options, field.name) for field in fields(options)}
     options = _VectorOptions(**choices | {"terminal_contexts": []})
-    given, columns = as_pandas(source), options.columns
-    table = whole_log(given, options)
+    source = source if hasattr(source, "select") else as_pandas(source)
+    columns = options.columns
+    table = whole_log(source, options)
     if "count" in table:
         raise ValueError(
             f"A log of vectors takes no counts. Repeat its rows, or pass {option('count', None)}."
         )
     if _is_one_feature(table) and "context" not in (columns or {}):
-        table = whole_log(given, replace(options, whole_names=_WHOLE))
+        table = whole_log(source, replace(options, whole_names=_WHOLE))
     schema, n = None, len(table)
     roles = [role for role in ("context", "next_context") if role in table]
     if any(_holds_arrays(table, name) for name in _parts(table, *roles)):
         observations = _arrays(table, roles)
         absent = _have_gaps(observations)
     else:
-        schema, observations = _features(table, roles, source, given)
+        schema, observations = _features(table, roles, source)
         absent = _blank(observations, n, options.gaps)
     seen = _stand_in(absent, _first_equal(observations) if len(roles) > 1 else np.arange(n))
     stand_ins = {"context": seen[:n]} | ({"next_context": seen[n:]} if len(seen) > n else {})
@@ -144,9 +145,7 @@ def _is_one_feature(table: Table) -> bool:
     return bool(Schema({"context": others}, ()).candidates([table.names["context"]]))
 
 
-def _features(
-    table: Table, roles: list[str], source: Any, given: Any
-) -> tuple[features.Schema, Floats]:
+def _features(table: Table, roles: list[str], source: Any) -> tuple[features.Schema, Floats]:
     """Return the schema of the features, and the observations above any next ones."""
     own, *later = (_parts(table, role) for role in roles)
     if later and len(later[0]) != len(own):
@@ -157,7 +156,7 @@ def _features(
         )
     header, cells = [], []
     for pair in zip(own, *later, strict=True):
-        halves = [_cells(table, name, given, declared=given is source) for name in pair]
+        halves = [_cells(table, name, source) for name in pair]
         column = pd.concat(halves, ignore_index=True) if later else halves[0]
         if len(table) and column.isna().all():
             warnings.warn(
@@ -181,8 +180,11 @@ def _features(
     return schema, schema.encode(frame)
 
 
-def _cells(table: Table, name: str, given: Any, *, declared: bool) -> pd.Series:
+def _cells(table: Table, name: str, given: Any) -> pd.Series:
     """Return a feature with the type that it has in a frame, or that a text file spells."""
+    declared = isinstance(given, pd.DataFrame)
+    if is_arrow_table(given):
+        given = as_pandas(given.select([table.names[name]]))
     if isinstance(given, pd.DataFrame) and len(given) >= len(table):
         cells = given.get(table.names[name])
         # A cell that holds a whole episode, as a list, has been spread over the table's rows.
