@@ -33,7 +33,8 @@ For rewards:
 - `logistic` turns clicks into Gaussian observations of their logits.
 - `admm` has the elementwise steps of robust PCA.
 - `ranking` orders the entries of each row or group.
-- `gate` blends a completed reward with a cell's own observations.
+- `gate` blends a completed reward with a cell's own observations, and tallies new ones.
+- `drift` scans errors of prediction for the start of a bias.
 
 For theory:
 
@@ -47,6 +48,7 @@ __all__ = [
     "clustering",
     "concentration",
     "counting",
+    "drift",
     "flows",
     "gate",
     "gram",

@@ -44,13 +44,21 @@ def blend_cells(
 
 @kernel
 def record_steps(
-    cells: Ints, rewards: Floats, visits: Floats, tallies: Floats, unit: float, growth: float
+    cells: Ints,
+    rewards: Floats,
+    visits: Floats,
+    tallies: Floats,
+    unit: float,
+    growth: float,
+    earlier: Floats,
 ) -> float:
     """Count visits and tally revealed rewards, and return the new `unit`.
 
     Rather than decay every count at each step, the worth of a visit, `unit`, grows by `growth`.
-    ``tallies[period, :, cell]`` is a count, a mean and the squares about it; all periods get all.
+    ``tallies[:, cell]`` is a count, a mean and the squares about it. Each revealed reward's
+    column of `earlier` gets its cell's count and mean, as they were before it.
     """
+    n_revealed = 0
     for step in range(len(cells)):
         cell, reward = cells[step], rewards[step]
         unit *= growth
@@ -60,9 +68,10 @@ def record_steps(
             unit = 1.0
         visits[cell] += unit
         if not math.isnan(reward):
-            for period in range(len(tallies)):
-                tallies[period, 0, cell] += 1
-                gap = reward - tallies[period, 1, cell]
-                tallies[period, 1, cell] += gap / tallies[period, 0, cell]
-                tallies[period, 2, cell] += gap * (reward - tallies[period, 1, cell])
+            earlier[0, n_revealed], earlier[1, n_revealed] = tallies[0, cell], tallies[1, cell]
+            n_revealed += 1
+            tallies[0, cell] += 1
+            gap = reward - tallies[1, cell]
+            tallies[1, cell] += gap / tallies[0, cell]
+            tallies[2, cell] += gap * (reward - tallies[1, cell])
     return unit

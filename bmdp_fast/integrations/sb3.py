@@ -9,7 +9,7 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.threads import spans
 from bmdp_fast.encoding.discretizers import Encoder
-from bmdp_fast.shaping.pamc import PAMC, refit_of, version_of
+from bmdp_fast.shaping.pamc import PAMC, is_idle, keeps_revealed, refit_of, version_of
 
 buffers = require("stable_baselines3.common.buffers", "sb3")
 spaces = require("gymnasium.spaces", "sb3")
@@ -19,7 +19,7 @@ from bmdp_fast.integrations.gym.wrapper import check_spaces  # noqa: E402
 
 __all__ = ["GatedReplayBuffer"]
 
-MOST_PENDING = 256
+MOST_PENDING = 256  # Steps. Larger blocks would save little more.
 MOST_CACHED = 20_000  # Cells. Shaping a larger table whole would cost more than it saves.
 RENEWED = 8  # On features, the older steps relabelled for each new one.
 MOST_NUMBERS = 2**24  # Of the observations that are relabelled at once.
@@ -41,6 +41,8 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
 
     Under ``VecNormalize``, rewards are scaled by the deviation of the shaped returns.
 
+    With the defaults it acts exactly as a plain buffer until a reward is withheld.
+
     Parameters
     ----------
     buffer_size, observation_space, action_space, args, kwargs
@@ -51,8 +53,8 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
         nothing is normalised, rescaled or transposed. A table needs one for each space that is not
         discrete.
     keep_revealed : bool, optional
-        True relabels only the steps whose reward was withheld, and False all. By default a table
-        relabels all, while on features a revealed reward stays, and gets any bonus on top.
+        True relabels only the steps whose reward was withheld, and False all. By default a revealed
+        reward stays, and gets any bonus on top; but a table relabels all once any is withheld.
     channels_last : bool, optional
         Whether the environment's images have their channels last, so that the agent has transposed
         them. By default this is read from the first observation's layout in memory.
@@ -124,7 +126,8 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
             if not info.get("reward_revealed", True):
                 self.raw_rewards[position, env] = np.nan
         self._n_pending += 1
-        if self._n_pending > min(MOST_PENDING - 1, self.size() // 20):
+        first_withheld = is_idle(self.pamc) and np.isnan(self.raw_rewards[position]).any()
+        if first_withheld or self._n_pending > min(MOST_PENDING - 1, self.size() // 20):
             self._feed(RENEWED * self._n_pending)
 
     def flush(self) -> None:
@@ -133,6 +136,11 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
         Call it before reading or saving PAMC after training.
         """
         self._feed(self.size())
+
+    @property
+    def _plain(self) -> bool:
+        """Whether every reward is to be sampled as it was stored."""
+        return self.keep_revealed is not False and is_idle(self.pamc)
 
     def _contexts(self, stored: Array) -> Array:
         batch = stored.reshape(-1, *self.observation_space.shape)
@@ -161,7 +169,7 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
             if pamc.n_actions is not None:
                 self._cells[rows] = (contexts * pamc.n_actions + actions).reshape(len(rows), -1)
             self._n_pending = 0
-        if pamc.n_actions is not None or not self.size():
+        if pamc.n_actions is not None or not self.size() or self._plain:
             return
         if self._fit != (fit := refit_of(pamc)):
             self._fit, self._n_stale = fit, self.size()
@@ -173,8 +181,8 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
         )
         for start, stop in spans(len(rows), 1 + MOST_NUMBERS // self.observations[0].size):
             steps, keywords = self._steps(rows[start:stop])
-            if self.keep_revealed is None:
-                keywords["revealed"] = self.raw_rewards[rows[start:stop]].ravel()
+            if (own := self._own_rewards(rows[start:stop])) is not None:
+                keywords["revealed"] = own.ravel()
             rewards = pamc.shaped_rewards(*steps, **keywords)
             self._store(rows[start:stop], rewards.reshape(stop - start, -1))
 
@@ -185,10 +193,17 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Draw a batch from the steps that PAMC has seen."""
+        if self._plain:
+            return super().sample(batch_size, env)
         # When memory is shared, the oldest observation has been overwritten.
         usable = self.size() - self._n_pending - (self.optimize_memory_usage and self.full)
         ages = np.random.randint(usable, size=batch_size)  # noqa: NPY002  Agents seed this stream.
         return self._get_samples((self.pos - self._n_pending - 1 - ages) % self.buffer_size, env)
+
+    def _own_rewards(self, rows: Ints) -> Floats | None:
+        """Return the revealed rewards, if they are to take the estimates' place."""
+        kept = self.keep_revealed is None and keeps_revealed(self.pamc)
+        return self.raw_rewards[rows] if kept else None
 
     def _store(self, rows: Ints, rewards: Array) -> None:
         if self.keep_revealed:
@@ -199,10 +214,11 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
     def _look_up(self, rows: Ints) -> None:
         """Relabel some rows, if there is a table."""
         pamc, cells = self.pamc, self._cells[rows]
-        if pamc.n_contexts is None or pamc.n_actions is None:
+        if pamc.n_contexts is None or pamc.n_actions is None or self._plain:
             return
-        if pamc.n_contexts * pamc.n_actions > MOST_CACHED:
-            self._store(rows, pamc.shaped_rewards(*np.divmod(cells, pamc.n_actions)))
+        own = self._own_rewards(rows)
+        if own is not None or pamc.n_contexts * pamc.n_actions > MOST_CACHED:
+            self._store(rows, pamc.shaped_rewards(*np.divmod(cells, pamc.n_actions), revealed=own))
             return
         if self._table[0] != version_of(pamc):
             table = pamc.shaped_rewards(*np.indices((pamc.n_contexts, pamc.n_actions)))
@@ -215,8 +231,8 @@ class GatedReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc, name-define
 
     def _normalize_reward(self, reward: Array, env: Any = None) -> Array:
         """Do what `env` would, had it seen the shaped rewards and not the zeros or NaNs."""
-        if env is None or not env.norm_reward:
-            return reward
+        if env is None or not env.norm_reward or self._plain:
+            return super()._normalize_reward(reward, env)
         if self.pamc.n_steps > RESCALE_GROWTH * self._n_steps_when_scaled:
             rows = np.arange(self.pos - self.size(), self.pos - self._n_pending) % self.buffer_size
             self._look_up(rows)

@@ -1,9 +1,9 @@
 """Storing results in one versioned archive that holds no pickle.
 
 `archive` is the container, `fields` says how a value is written and checked, and `values`,
-`columns`, `regression`, `estimators` and `encoders` list the fields of each kind. `options` stores
-an estimator's parameters. A released format never changes: to store more, raise `FORMAT`, mark the
-new fields as `Added`, and add files of the new format to tests/persistence.
+`columns`, `regression`, `estimators`, `shaping` and `encoders` list the fields of each kind.
+`options` stores an estimator's parameters. A released format never changes: to store more, raise
+`FORMAT`, mark the new fields as `Added`, and add files of the new format to tests/persistence.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any
 
 from bmdp_fast import __version__
 from bmdp_fast._support.atomic import replacing
-from bmdp_fast.persistence import encoders, estimators, values
+from bmdp_fast.persistence import encoders, estimators, shaping, values
 from bmdp_fast.persistence.archive import FORMAT, Archive
 from bmdp_fast.tables.formats.files import as_path
 
@@ -33,7 +33,8 @@ KINDS = {
     "LatentStateDecoder": estimators.DECODER,
     "RewardCompleter": estimators.COMPLETER,
     "PreferenceCompleter": estimators.PREFERENCE_COMPLETER,
-    "PAMC": estimators.SHAPER,
+    "PAMC": shaping.TABLE,
+    "FeaturePAMC": shaping.ON_FEATURES,
     "KMeansDiscretizer": encoders.KMEANS_DISCRETIZER,
     "QuantileDiscretizer": encoders.QUANTILE_DISCRETIZER,
     "TemporalEncoder": encoders.TEMPORAL,

@@ -36,9 +36,6 @@ from bmdp_fast.persistence.fields import (
 )
 from bmdp_fast.persistence.options import Limits, Option, estimator_record
 from bmdp_fast.persistence.values import BLOCK_MDP, COUNTS, IDS
-from bmdp_fast.shaping.ledger import Ledger
-from bmdp_fast.shaping.pamc import PAMC
-from bmdp_fast.shaping.tabular.learner import Completion
 
 
 def _derive_decoder(decoder: Any) -> None:
@@ -237,24 +234,6 @@ PREFERENCE_COMPLETER = estimator_record(
     },
 )
 
-LEDGER = Record(
-    Ledger,
-    {
-        "visits": floats("n*a", low=0),
-        "unit": POSITIVE,
-        "tallies": floats("3 3 n*a"),
-        "levels": floats("levels"),
-        "scores": floats("1000", finite=False),
-        "n_scores": COUNT,
-        "n_steps": COUNT,
-        "n_rewards": COUNT,
-        "reward_sum": REAL,
-        "best": REAL,
-        "mixed": Added(2, Maybe(floats("3 n*a"))),
-        "n_mixed": Added(2, COUNT, 0),
-    },
-)
-
 GATE = Record(
     Gate,
     {
@@ -263,59 +242,4 @@ GATE = Record(
         "misfits": floats("parts+1", low=0),
         "shares": floats("parts+1", low=0),
     },
-)
-
-
-def _pamc_state(pamc: Any) -> Any:
-    if pamc.n_contexts is None:
-        raise TypeError(
-            "A PAMC on features holds scikit-learn models, which are code, so save does not store "
-            "it. Use pickle."
-        )
-    table = pamc._learner
-    return SimpleNamespace(
-        **vars(pamc), _ledger=table.ledger, _completion=table.model, _threshold=table.threshold
-    )
-
-
-def _derive_pamc(pamc: Any) -> None:
-    table, state = pamc._learner, vars(pamc)
-    table.ledger, table.model, table.threshold = map(
-        state.pop, ("_ledger", "_completion", "_threshold")
-    )
-    if pamc._history.shape[1] == 8:  # Format 1 has no widths of intervals.
-        pamc._history = np.pad(pamc._history, ((0, 0), (0, 1)), constant_values=np.nan)
-    if pamc._history.shape[1] != 9:
-        raise ValueError(f"the history has {pamc._history.shape[1]} columns")
-
-
-SHAPER = estimator_record(
-    PAMC,
-    "rank refit_every gate threshold bonus weight_power half_life robust detect_drift",
-    {
-        "_seed": COUNT,
-        "_ledger": LEDGER,
-        "_completion": Maybe(
-            Record(
-                Completion,
-                {
-                    "model": REWARD_MODEL,
-                    "n_rewards_when_cold": COUNT,
-                    "noise_floor": REAL,
-                    "gate": GATE,
-                    **dict.fromkeys(("fitted", "completed", "variances"), floats("n*a")),
-                },
-            )
-        ),
-        "_history": floats("refits columns", finite=False),
-        "_last_refit": COUNT,
-        "_threshold": REAL,
-        "_quantile": REAL,
-        "_covered": COUNT,
-        "_judged": COUNT,
-    },
-    _derive_pamc,
-    _pamc_state,
-    n_contexts=Scalar(int, 1, size="n"),
-    n_actions=Scalar(int, 1, size="a"),
 )

@@ -3,12 +3,15 @@
 Each record names its lengths apart from the object that holds it, so one object may hold several.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bmdp_fast.persistence.columns import DESIGN, Apart
-from bmdp_fast.persistence.fields import Numbers, Record, Scalar, codes, counts, floats
+from bmdp_fast.persistence.archive import Archive
+from bmdp_fast.persistence.columns import DESIGN, Apart, Each
+from bmdp_fast.persistence.fields import REAL, Field, Numbers, Record, Scalar, codes, counts, floats
+from bmdp_fast.regression.blend import Bilinear, Blend, Bumps, Expanded, Quadratic
 from bmdp_fast.regression.classifier import Classifier
 from bmdp_fast.regression.linear import Linear, Logistic
 from bmdp_fast.regression.trees import Trees
@@ -72,5 +75,44 @@ CLASSIFIER = Apart(
             "mixture": floats("3", low=0),
         },
         _build_classifier,
+    )
+)
+
+
+@dataclass(frozen=True)
+class _OneOf:
+    """A value of one of several classes, stored under the name of its own."""
+
+    fields: dict[str, Field]
+
+    def dump(self, value: Any, archive: Archive, name: str) -> dict[str, Any]:
+        if (kind := type(value).__name__) not in self.fields:
+            raise TypeError(f"{name} is a {kind}, which is code, so save does not store it.")
+        return {kind: self.fields[kind].dump(value, archive, name)}
+
+    def load(self, stored: Any, archive: Archive, name: str) -> Any:
+        [(kind, content)] = dict(stored).items()
+        return self.fields[kind].load(content, archive, name)
+
+
+_TERMS = _OneOf(
+    {
+        "Bilinear": Record(
+            Bilinear, {"phi": floats("a b"), "psi": floats("c d"), "curved": Numbers(np.bool_, "e")}
+        ),
+        "Quadratic": Record(Quadratic, {"axes": floats("columns components")}),
+        "Bumps": Record(Bumps, {"landmarks": floats("landmarks columns")}),
+    }
+)
+_EXPANDED = Record(Expanded, {"terms": Apart(_TERMS), "linear": LINEAR})
+BLEND = Apart(
+    Record(
+        Blend,
+        {
+            "mean": REAL,
+            "bounds": floats("2"),
+            "shares": floats("parts", low=0),
+            "regressors": Each(_OneOf({"Expanded": _EXPANDED, "Trees": TREES})),
+        },
     )
 )

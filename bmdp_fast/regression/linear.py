@@ -1,11 +1,14 @@
 """Ridge and logistic regression on a standardised matrix, with penalties chosen from the data."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
+from bmdp_fast._support.threads import spans
 
+BLOCK = 4096  # Rows expanded at once, which then take a few megabytes.
 RIDGES = 10.0 ** np.arange(-8, 3, 0.5)  # Per row. Generalised cross-validation picks one.
 PENALTIES = (100.0, 10.0, 1.0, 0.1, 0.01)  # Of logistic regression, tried until one does worse.
 MAX_STEPS = 60  # Of L-BFGS for each penalty. Each starts from the last, so more change little.
@@ -45,19 +48,41 @@ def softmax(logits: Floats) -> Floats:
     return odds / (odds @ np.ones((odds.shape[1], 1)))
 
 
-def fit_ridge(matrix: Floats, targets: Floats, weights: Floats | None = None) -> Linear:
-    """Fit the mean of `targets`, [row] or [row, output]."""
+def fit_ridge(
+    matrix: Floats,
+    targets: Floats,
+    weights: Floats | None = None,
+    *,
+    expand: Callable[[Floats], Floats] = np.asarray,
+    inflation: float = 1.0,
+) -> Linear:
+    """Fit the mean of `targets`, [row] or [row, output], on the columns of ``expand(matrix)``.
+
+    Only a block of rows is expanded at a time. In choosing the penalty, each degree of freedom
+    counts `inflation` times.
+    """
     n_rows = len(matrix)
     targets = targets.reshape(n_rows, -1)
     shares = np.full(n_rows, 1 / n_rows) if weights is None else weights / weights.sum()
-    centre, mean, roots = shares @ matrix, shares @ targets, np.sqrt(shares)[:, None]
-    matrix, targets = roots * (matrix - centre), roots * (targets - mean)
-    spectrum, axes = np.linalg.eigh(matrix.T @ matrix)
-    spectrum, moments = np.maximum(spectrum, 0), axes.T @ (matrix.T @ targets)
+    mean, roots = shares @ targets, np.sqrt(shares)[:, None]
+    targets = roots * (targets - mean)
+    origin = expand(matrix[:1])[
+        0
+    ]  # Near the centre, so that the sums of squares keep their digits.
+    offset, gram = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
+    moments = np.zeros((len(origin), targets.shape[1]))
+    for start, stop in spans(n_rows, BLOCK):
+        block = roots[start:stop] * (expand(matrix[start:stop]) - origin)
+        offset += roots[start:stop, 0] @ block
+        gram += block.T @ block
+        moments += block.T @ targets[start:stop]
+    spectrum, axes = np.linalg.eigh(gram - np.outer(offset, offset))
+    centre, spectrum, moments = origin + offset, np.maximum(spectrum, 0), axes.T @ moments
     inverses = 1 / (spectrum + RIDGES[:, None])
     explained = inverses * (2 - spectrum * inverses) @ np.square(moments).sum(axis=1)
-    free = np.maximum(1 - (1 + inverses @ spectrum) * (shares @ shares), 1e-9)
-    best = np.argmin(np.maximum(np.square(targets).sum() - explained, 0) / free**2)
+    free = 1 - (1 + inflation * inverses @ spectrum) * (shares @ shares)
+    risks = np.maximum(np.square(targets).sum() - explained, 0) / np.maximum(free, 1e-9) ** 2
+    best = np.argmin(np.where(free > 0, risks, np.inf)) if (free > 0).any() else -1
     coefficients = axes @ (inverses[best, :, None] * moments)
     return Linear(coefficients, mean - centre @ coefficients)
 

@@ -97,12 +97,16 @@ def boost_means(
     n_leaves: int = 12,
     rate: float = 0.2,
     min_leaf: int = 20,
+    min_bin: int = 3,
 ) -> Trees:
-    """Fit the mean of `targets`. The `held` rows are not fitted, and choose when to stop."""
+    """Fit the mean of `targets`. The `held` rows are not fitted, and choose when to stop.
+
+    A column is split only between bins of at least `min_bin` rows.
+    """
     fitted = slice(None) if held is None else ~held
     centre = np.average(targets[fitted], weights=None if weights is None else weights[fitted])
     scale = np.std(targets) or 1.0  # LightGBM keeps its targets in single precision.
-    settings = {"objective": "l2", "boost_from_average": False}
+    settings = {"objective": "l2", "boost_from_average": False, "min_data_in_bin": min_bin}
     settings |= {"num_leaves": n_leaves, "learning_rate": rate, "min_data_in_leaf": min_leaf}
     data = {"label": (targets - centre) / scale, "weight": weights}
     trees = _boost(rows, categorical, data, held, settings, n_rounds)

@@ -1,75 +1,84 @@
-"""Noticing that rewards have changed, from each cell's recent rewards against its older ones."""
+"""A sequential test for a change in the mean rewards, on the errors made in predicting them.
+
+While nothing changes, errors have no bias beyond what the forecast admitted that it did not know.
+After a change they have one, in one of four directions: up, down, back towards the mean reward
+(the old pattern has gone), or the same way as the next error in the same cell (a new one has come).
+Louder noise has no direction, and so is not taken for a change.
+
+The test is a window-limited generalised likelihood ratio (Lai, 1995): for each direction, each
+group of cells and each moment, Student's test on the group's errors since that moment.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import fdtrc
+import pandas as pd
 
-from bmdp_fast._kernels.types import Bools, Floats, Ints
-from bmdp_fast.shaping.ledger import Ledger
+from bmdp_fast._kernels.drift import bias_evidence, next_signs
+from bmdp_fast._kernels.types import Floats, Ints
 
-FALSE_ALARM = 1e-6  # For each test. A run makes thousands, and an alarm discards data.
-LEAST_RATIO = 2.0
-FEWEST_CELLS = 10
-FEWEST_REPEATS = 5
-ENOUGH_RECENT = 200  # Rewards in the short window, before it starts anew.
-LONG_SHARE = 0.25  # Of all the rewards, in the long window.
-LONG, SHORT = 1, 2
+FALSE_ALARM = 1e-6  # Shared among the groups of one test. It is small since an alarm discards data.
+# Of the squared bias to the variance. One reward then multiplies the odds by ten at most, so that a
+# short run of equal rewards proves nothing, however exact the earlier ones looked.
+MOST_RATIO = 99.0
+# In log likelihood: explanations this close to the best are plausible too. Of such moments the
+# latest is taken, since to keep an outdated reward costs more than to lose a good one.
+DOUBT = 5.0
 
 
-def forget_drifted(ledger: Ledger, n_actions: int) -> float:
-    """Discard the rewards that later ones contradict, and return the share of cells affected.
+class Forecasts(NamedTuple):
+    """Revealed rewards in their order in time, and what was said of each before it was seen."""
 
-    A short window catches a large change at once, and a long one a change in a few rows or columns.
+    cells: Ints
+    errors: Floats
+    predictions: Floats
+    tolerances: Floats  # How far the prediction may be from the mean, though nothing has changed.
+    noise: Floats  # The variance of the reward about its mean.
+
+
+def find_changes(forecasts: Forecasts, n_cells: int, partitions: Sequence[Ints] = ()) -> Ints:
+    """Return for each cell the position of the first reward since it changed, or -1 if it has not.
+
+    Cells may change singly, all together, or by the groups of a partition, which has a group for
+    each cell. The narrowest of the best explanations is taken first, and the other cells are then
+    tested again.
     """
-    ledger.shed_mixed(FEWEST_REPEATS)
-    tallies, drifted = ledger.tallies, 0.0
-    for window in (SHORT, LONG):
-        if (stale := drifted_cells(tallies[0], tallies[window], n_actions)).any():
-            ledger.forget(stale, window)
-            drifted = float(stale.mean())
+    starts = np.full(n_cells, -1)
+    partitions = [np.zeros(n_cells, np.int8), *partitions, np.arange(n_cells)]
+    while len(left := np.flatnonzero(starts[forecasts.cells] < 0)):
+        rest = Forecasts._make(part[left] for part in forecasts)
+        directions = _directions(rest)
+        tests = [_evidence(rest, directions, groups[rest.cells]) for groups in partitions]
+        alarms = [
+            (found.max(), at) for at, (found, needed) in enumerate(tests) if found.max() > needed
+        ]
+        if not alarms:
             break
-    n_long, n_short = tallies[LONG:, 0].sum(axis=1)
-    if drifted or n_short >= ENOUGH_RECENT:
-        tallies[LONG if drifted or n_long >= LONG_SHARE * ledger.n_rewards else SHORT :] = 0
-    return drifted
+        best = max(at for peak, at in alarms if peak > max(alarms)[0] - DOUBT)
+        evidence, groups = np.subtract(*tests[best]), partitions[best]
+        own, peaks = groups[rest.cells], np.zeros(int(groups.max()) + 1)
+        np.maximum.at(peaks, own, evidence)
+        plausible = (peaks[own] > 0) & (evidence > peaks[own] - DOUBT)
+        latest = np.full(len(peaks), -1)
+        np.maximum.at(latest, own[plausible], left[plausible])
+        starts = np.maximum(starts, latest[groups])
+    return starts
 
 
-def drifted_cells(total: Floats, recent: Floats, n_actions: int) -> Bools:
-    """Flag the cells whose older rewards are out of date: singly, by row or column, or all.
+def _directions(forecasts: Forecasts) -> list[Floats]:
+    cells, distinct = pd.factorize(forecasts.cells)
+    up, predictions = np.ones(len(cells)), forecasts.predictions
+    back = np.sign(predictions.mean() - predictions)
+    return [up, -up, back, next_signs(cells, len(distinct), forecasts.errors)]
 
-    Each array holds a count, a mean and the squares about it for every cell, and `total`
-    includes `recent`. The tests are analyses of variance, which use no model of the table.
-    """
-    drifted = np.zeros(total.shape[1], dtype=bool)
-    compared = np.flatnonzero((recent[0] > 0) & (total[0] > recent[0]))
-    if not len(compared):
-        return drifted
-    (counts, means, squares), (new_counts, new_means, _) = total[:, compared], recent[:, compared]
-    old_counts = counts - new_counts
-    between = (new_means - means) ** 2 * new_counts * counts / old_counts
-    within, freedom = np.maximum(squares - between, 1e-12 * between), counts - 2
-    # The rewards of cells seen in one period only still show the noise.
-    all_within, all_freedom = total[2].copy(), np.maximum(total[0] - 1, 0)
-    all_within[compared], all_freedom[compared] = within, freedom
-    if not between.any() or all_freedom.sum() < FEWEST_REPEATS:
-        return drifted
-    # A cell is judged by its own noise too, or a policy's move to noisy cells would pass for drift.
-    noise = np.maximum(within / np.maximum(freedom, 1), all_within.sum() / all_freedom.sum())
 
-    def changed(groups: Ints, fewest: int, level: float) -> Bools:
-        group_freedom, own = np.bincount(groups, all_freedom), groups[compared]
-        pooled = np.bincount(groups, all_within) / np.maximum(group_freedom, 1)
-        # The cap keeps a few wild rewards from passing for a change in all.
-        ratios = np.minimum(between / np.maximum(noise, pooled[own]), 9)
-        sizes = np.bincount(own, minlength=len(pooled))
-        mean = np.bincount(own, ratios, len(pooled)) / np.maximum(sizes, 1)
-        found = (sizes >= fewest) & (mean > LEAST_RATIO) & (group_freedom > 0)
-        found[found] = fdtrc(sizes[found], group_freedom[found], mean[found]) < level
-        return found[groups]
-
-    rows, columns = np.divmod(np.arange(len(drifted)), n_actions)
-    if changed(np.zeros_like(rows), FEWEST_CELLS, FALSE_ALARM).any():
-        return ~drifted
-    repeated = np.flatnonzero(np.minimum(new_counts, old_counts) >= FEWEST_REPEATS)
-    chances = fdtrc(1, freedom[repeated], between[repeated] / noise[repeated])
-    drifted[compared[repeated]] = chances < FALSE_ALARM / 100
-    return drifted | changed(rows, 3, FALSE_ALARM) | changed(columns, 3, FALSE_ALARM)
+def _evidence(forecasts: Forecasts, directions: list[Floats], groups: Ints) -> tuple[Floats, float]:
+    """Return the evidence for a change at each step, and what an alarm needs."""
+    codes, distinct = pd.factorize(groups)
+    _, errors, _, tolerances, noise = forecasts
+    found = [
+        bias_evidence(codes, len(distinct), errors, each, tolerances, noise, MOST_RATIO)
+        for each in directions
+    ]
+    return np.max(found, axis=0), float(np.log(len(distinct) / FALSE_ALARM))

@@ -1,11 +1,12 @@
 """Policy-aware matrix completion inside a learning loop."""
 
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from bmdp_fast._kernels.types import Floats
 from bmdp_fast._support.arguments import (
@@ -17,22 +18,26 @@ from bmdp_fast._support.arguments import (
 )
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
-from bmdp_fast.completion.propensities.weights import check_propensity
 from bmdp_fast.completion.solver.fitting import is_robust
 from bmdp_fast.completion.uncertainty.gate import GatedRewards
 from bmdp_fast.completion.uncertainty.intervals import conformal_quantile
 from bmdp_fast.shaping.features.embedding import check_models
 from bmdp_fast.shaping.features.learner import FeatureLearner
-from bmdp_fast.shaping.gate import COVERAGE, Answer, Bonus
+from bmdp_fast.shaping.gate import (
+    COVERAGE,
+    GATES,
+    Bonus,
+    Estimates,
+    Learner,
+    apply_gate,
+    automatic_threshold,
+)
 from bmdp_fast.shaping.ledger import Ledger
 from bmdp_fast.shaping.tabular.learner import TableLearner
 
-MAX_CELLS = 10_000_000
-MAX_HISTORY = 10_000
-BONUS = 0.5
-# The spread that is assumed on features until rewards differ. It is small, since a network is slow
-# to unlearn bonuses that outweigh the first sparse reward.
-FIRST_SPREAD = 0.05
+MAX_CELLS = 10_000_000  # They take about a gigabyte.
+MAX_HISTORY = 10_000  # Rows, so that memory is bounded however long the run.
+BONUS = 0.5  # In deviations of the mean rewards.
 HISTORY = {
     "step": int,
     "rewards": int,
@@ -44,10 +49,9 @@ HISTORY = {
     "drifted": float,
     "interval_width": float,
 }
-TABLE_ONLY = ["rank", "overlap", "effective_sample_size"]
 
 
-class PAMC:
+class PAMC(BaseEstimator):  # type: ignore[misc]
     """Learn the rewards from an agent's steps, most of which reveal none.
 
     Every `refit_every` steps the table is completed. The *gate* then blends each cell's completion
@@ -81,9 +85,11 @@ class PAMC:
     bonus : float, "rnd" or callable
         A number is a multiple of ``spread / sqrt(1 + count)``, where `spread` is the deviation of
         the cell means and `count` the cell's revealed rewards; or of the estimate's own deviation,
-        once that is smaller. It lifts no reward above the best seen. A callable gets arrays of
-        contexts, actions and counts, and returns the bonuses. On features, "rnd" is half of
-        `spread` times the error of random network distillation, which falls from one with visits.
+        once that is smaller. It shrinks with the share of rewards that are withheld, to nothing if
+        none is. On features, "rnd" is half of `spread` times the error of random network
+        distillation, which falls from one with visits. Either is at most the mean amount by which
+        the latest rewards exceed the step's own, so it is zero until rewards differ. A callable
+        gets arrays of contexts, actions and counts, and returns the bonuses, which are not limited.
     weight_power : float in [0, 1]
         Cells are weighted by their chance of being observed, to minus this power.
     half_life : float
@@ -132,7 +138,7 @@ class PAMC:
         random_state: Seed = None,
     ) -> None:
         self._seed = draw_seed(as_generator(random_state))
-        self._learner: Any
+        self._learner: Learner[Any]
         if n_contexts is None and n_actions is None:
             _refuse("on features", rank=rank != "auto", robust=robust != "auto")
             check_models(regressor, encoder)
@@ -161,7 +167,7 @@ class PAMC:
         self.refit_every = (
             None if refit_every is None else check_integer("refit_every", refit_every)
         )
-        self.gate = check_choice("gate", gate, ("blend", "threshold", "none"))
+        self.gate = check_choice("gate", gate, GATES)
         if threshold != "auto" and gate != "threshold":
             raise ValueError(f"threshold={threshold!r} has no effect unless gate='threshold'.")
         self.threshold = (
@@ -172,9 +178,24 @@ class PAMC:
         self.half_life = check_number("half_life", half_life, 1)
         is_robust(robust, np.zeros(1))
         self.robust, self.detect_drift = robust, bool(detect_drift)
+        self.random_state = random_state
         self._history = np.empty((0, len(HISTORY)))
-        self._last_refit = 0
+        self._last_refit, self._threshold = 0, 0.0
         self._quantile, self._covered, self._judged = np.inf, 0, 0
+
+    def set_params(self, **params: Any) -> Self:
+        """Check and set parameters. The sizes and the seed are fixed by the first step observed."""
+        own = {name: value for name, value in params.items() if "__" not in name}
+        if unknown := own.keys() - self.get_params(deep=False).keys():
+            raise ValueError(f"PAMC has no parameter {', '.join(sorted(unknown))}.")
+        fresh = type(self)(**self.get_params(deep=False) | own)
+        if not self.n_steps:
+            self.__dict__.update(vars(fresh))
+        for name in own.keys() & {"n_contexts", "n_actions", "random_state"}:
+            if getattr(fresh, name) != getattr(self, name):
+                raise ValueError(f"{name} cannot change once steps are observed. Use a clone.")
+        super().set_params(**params | {name: getattr(fresh, name) for name in own})
+        return self
 
     @property
     def _ledger(self) -> Ledger:
@@ -196,7 +217,7 @@ class PAMC:
         visits. On features there is no rank, overlap or effective sample size.
         """
         table = pd.DataFrame(self._history, columns=list(HISTORY)).astype(HISTORY)
-        return table.drop(columns=TABLE_ONLY) if self.n_contexts is None else table
+        return table.drop(columns=list({*TableLearner.diagnostics} - {*self._learner.diagnostics}))
 
     def observe(
         self,
@@ -215,16 +236,16 @@ class PAMC:
         steps, shape = self._learner.steps(contexts, actions, next_observations)
         values = check_floats("rewards", rewards, allow_nan=True)
         check_shape("rewards", values, shape, meaning="one per step")
-        values, errors = values.flatten(), None
-        if self._learner.model is not None and (shown := ~np.isnan(values)).any():
-            answer = self._learner.answer(steps[shown], self)
-            errors = values[shown] - answer.gated.rewards
-            scores = np.abs(errors) / _reward_spreads(answer)
+        values, expected = values.flatten(), None
+        if self._learner.spread is not None and (shown := ~np.isnan(values)).any():
+            expected = self._learner.estimate(steps[shown])
+            rewards, deviations = self._forecast(expected)
+            scores = np.abs(values[shown] - rewards) / deviations
             self._ledger.add_scores(scores)
             if self._quantile < np.inf:
                 self._covered += int(np.count_nonzero(scores <= self._quantile))
                 self._judged += len(scores)
-        self._learner.record(steps, values, errors, self)
+        self._learner.record(steps, values, expected, self)
         if self.refit_every is not None and self.n_steps - self._last_refit >= self.refit_every:
             self.refit()
 
@@ -234,20 +255,13 @@ class PAMC:
         `propensity`, of shape (n_contexts, n_actions), gives each cell's chance of having been
         observed. Left out, it follows from the decayed counts of visits.
         """
-        if propensity is not None:
-            if self.n_contexts is None or self.n_actions is None:
-                raise ValueError("propensity is for a table, and this PAMC is on features.")
-            propensity = check_propensity(propensity)
-            shape = self.n_contexts, self.n_actions
-            check_shape("propensity", propensity, shape, meaning="contexts by actions")
+        propensities = None if propensity is None else self._learner.propensities(propensity)
         self._last_refit = self.n_steps
         if not self._ledger.n_rewards:
             return
-        # Other people's regressors are not held to the table's strict arithmetic.
-        strict: Any = {} if self.n_contexts is None else {"over": "raise", "invalid": "raise"}
         try:
-            with single_threaded(), np.errstate(**strict):
-                self._refit(propensity)
+            with single_threaded():
+                self._refit(propensities)
         except (ArithmeticError, ValueError, MemoryError) as error:  # LinAlgError is a ValueError.
             warnings.warn(
                 f"The refit at step {self.n_steps} failed ({error}). The last completion stays.",
@@ -255,16 +269,18 @@ class PAMC:
                 stacklevel=2,
             )
 
-    def _refit(self, propensity: Floats | None) -> None:
+    def _refit(self, propensities: Floats | None) -> None:
         rng = np.random.default_rng([self._seed, self.n_steps])
-        entries = self._learner.refit(self, rng, propensity)
+        entries, standard_errors = self._learner.refit(self, rng, propensities)
+        automatic = automatic_threshold(standard_errors)
+        self._threshold = automatic if self.threshold == "auto" else self.threshold
         steps, shares = self._learner.visited()
-        answer, self._quantile = self._learner.answer(steps, self), self._score_quantile(COVERAGE)
+        estimates, self._quantile = self._learner.estimate(steps), self._score_quantile(COVERAGE)
         entries |= {
             "step": self.n_steps,
-            "abstention": shares @ answer.gated.abstained,
+            "abstention": float(shares @ self._gated(estimates).abstained),
             "coverage": self._covered / self._judged if self._judged else np.nan,
-            "interval_width": 2 * self._quantile * (shares @ _reward_spreads(answer)),
+            "interval_width": 2 * self._quantile * float(shares @ self._forecast(estimates)[1]),
         }
         row = [entries.get(column, 0) for column in HISTORY]
         self._history = np.vstack([self._history[1 - MAX_HISTORY :], row])
@@ -274,6 +290,14 @@ class PAMC:
         """Discard all rewards and the model, as when the task is known to have changed."""
         self._learner.forget()
         self._quantile = np.inf
+
+    def _gated(self, estimates: Estimates) -> GatedRewards:
+        return apply_gate(estimates, self.gate, self._threshold)
+
+    def _forecast(self, estimates: Estimates) -> tuple[Floats, Floats]:
+        """Return the gated rewards, and the deviation of a single reward from each."""
+        rewards, std, _ = self._gated(estimates)
+        return rewards, np.sqrt(std**2 + estimates.noise)
 
     def _score_quantile(self, coverage: float) -> float:
         scores = self._ledger.scores[: self._ledger.n_scores]
@@ -288,8 +312,8 @@ class PAMC:
         The steps, with any `next_observations`, are given as in `observe`.
         """
         steps, shape = self._learner.steps(contexts, actions, next_observations)
-        gated = self._learner.answer(steps, self).gated
-        return GatedRewards(*(part.reshape(shape)[()] for part in gated))
+        gated = self._gated(self._learner.estimate(steps))
+        return GatedRewards._make(part.reshape(shape)[()] for part in gated)
 
     def predict(
         self, contexts: ArrayLike, actions: ArrayLike, *, next_observations: ArrayLike | None = None
@@ -315,8 +339,8 @@ class PAMC:
         """
         quantile = self._score_quantile(check_number("coverage", coverage, 0, 1, ends="()"))
         steps, shape = self._learner.steps(contexts, actions, next_observations)
-        answer = self._learner.answer(steps, self)
-        rewards, widths = answer.gated.rewards, quantile * _reward_spreads(answer)
+        rewards, deviations = self._forecast(self._learner.estimate(steps))
+        widths = quantile * deviations
         return np.stack([rewards - widths, rewards + widths], axis=-1).reshape(*shape, 2)
 
     def shaped_rewards(
@@ -334,7 +358,8 @@ class PAMC:
         in `observe`.
         """
         steps, shape = self._learner.steps(contexts, actions, next_observations)
-        (rewards, std, where), _, counts = self._learner.answer(steps, self)
+        estimates = self._learner.estimate(steps)
+        (rewards, std, where), counts = self._gated(estimates), estimates.counts
         if revealed is not None:
             own = check_floats("revealed", revealed, allow_nan=True)
             check_shape("revealed", own, shape, meaning="one per step")
@@ -349,25 +374,23 @@ class PAMC:
             bonuses = check_floats("bonus", self.bonus(contexts, actions, counts))
             check_shape("bonus", bonuses, (), counts.shape, meaning="one for each cell given")
             return bonuses
+        ledger = self._ledger
+        if not len(ledger.latest):
+            return np.zeros(len(rewards))
+        scale = self._learner.spread or ledger.latest.std()
+        bonuses = scale * self._learner.novelty(steps, counts, self)
         if self.bonus == "rnd":
-            size, novelty, most = BONUS, self._learner.novelty(steps), np.full_like(std, np.inf)
-        else:
-            size, novelty, most = self.bonus, 1 / np.sqrt(1 + counts), std
-        levels = self._ledger.levels
-        if len(levels) < 2:  # There is no scale yet, and exploring matters most.
-            return size * novelty * (FIRST_SPREAD if self.n_contexts is None else 1)
-        spread = np.ptp(levels) / 2 if self._learner.spread is None else self._learner.spread
-        # Uncapped, a bonus can outweigh the cost of a step, and the agent then never finishes.
-        headroom = np.maximum(self._ledger.best - rewards, 0)
-        return np.minimum(size * np.minimum(spread * novelty, most), headroom)
+            size, share = BONUS, 1.0
+        else:  # It pays for learning what is withheld. A reward that is shown needs no learning.
+            size, share = self.bonus, ledger.n_withheld / ledger.n_steps
+            bonuses = np.minimum(bonuses, std)
+        # Bonuses then add up to no more than the better rewards do, however small or rare those
+        # are. Otherwise an agent could earn more by never finishing.
+        return share * np.minimum(size * bonuses, ledger.expected_improvement(rewards))
 
     def __repr__(self) -> str:
         table = f"{self.n_contexts} contexts, {self.n_actions} actions"
         return f"PAMC({'on features' if self.n_contexts is None else table}, {self.n_steps} steps)"
-
-
-def _reward_spreads(answer: Answer) -> Floats:
-    return np.sqrt(answer.gated.std**2 + answer.noise)
 
 
 def _refuse(reason: str, **given: bool) -> None:
@@ -375,9 +398,22 @@ def _refuse(reason: str, **given: bool) -> None:
         raise ValueError(f"{' and '.join(names)} cannot be used {reason}.")
 
 
+def keeps_revealed(pamc: PAMC) -> bool:
+    """Tell whether an agent is, by default, given a revealed reward and not its estimate.
+
+    A regression would smooth a rare reward away, and where none is withheld there is none to fill.
+    """
+    return pamc._learner.smooths or not pamc._ledger.n_withheld
+
+
+def is_idle(pamc: PAMC) -> bool:
+    """Tell whether no reward has been withheld, and none gets a bonus."""
+    return not (pamc._ledger.n_withheld or callable(pamc.bonus) or pamc.bonus == "rnd")
+
+
 def refit_of(pamc: PAMC) -> tuple[bool, bytes]:
     """Return something that changes with each refit, and when the model is forgotten."""
-    return pamc._learner.model is None, pamc._history[-1:].tobytes()
+    return pamc._learner.spread is None, pamc._history[-1:].tobytes()
 
 
 def version_of(pamc: PAMC) -> tuple[object, ...]:

@@ -131,8 +131,8 @@ def _on_features(
 
     def fill(steps: StepBatch, fitted: Bools, wanted: Bools) -> None:
         if wanted.any():
-            model = FeatureModel(steps[fitted], rewards[fitted], rng, **models)
-            gated[wanted] = model.estimate(steps if wanted.all() else steps[wanted]).rewards
+            model, _, _ = FeatureModel.fit(steps[fitted], rewards[fitted], rng, **models)
+            gated[wanted] = model.estimate(steps if wanted.all() else steps[wanted]).blended.rewards
 
     # The next observations are not worth losing half of the rewards for.
     if known is None or 2 * np.sum(shown & known) <= shown.sum():

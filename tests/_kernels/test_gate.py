@@ -29,12 +29,14 @@ def test_record_steps_decays_every_cell_and_tallies_rewards():
     rng = np.random.default_rng(0)
     cells, rewards = rng.integers(5, size=3000, dtype=np.int32), rng.normal(size=3000)
     rewards[rng.random(3000) < 0.5] = np.nan
-    visits, tallies = np.zeros(5), np.zeros((2, 3, 5))
-    unit = record_steps(cells, rewards, visits, tallies, 1.0, 1.5)  # Rescales twice on the way.
+    visits, tallies = np.zeros(5), np.zeros((3, 5))
+    shown = ~np.isnan(rewards)
+    earlier = np.empty((2, shown.sum()))
+    unit = record_steps(cells, rewards, visits, tallies, 1.0, 1.5, earlier)  # It rescales twice.
     decayed = np.bincount(cells[-200:], (1 / 1.5) ** np.arange(200)[::-1])
     np.testing.assert_allclose(visits / unit, decayed)
     for cell in range(5):
         own = rewards[(cells == cell) & ~np.isnan(rewards)]
-        np.testing.assert_allclose(
-            tallies[:, :, cell], [[len(own), own.mean(), len(own) * own.var()]] * 2
-        )
+        np.testing.assert_allclose(tallies[:, cell], [len(own), own.mean(), len(own) * own.var()])
+        last = earlier[:, cells[shown] == cell][:, -1]
+        np.testing.assert_allclose(last, [len(own) - 1, own[:-1].mean()])

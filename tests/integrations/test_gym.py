@@ -157,6 +157,14 @@ def test_gated_rewards_stand_in_for_withheld_ones(keep_revealed):
     assert np.abs(errors[-300:]).mean() < 0.1
 
 
+def test_where_nothing_is_withheld_the_agent_gets_the_environments_own_rewards():
+    env = gym.GateRewards(make(noise=0.3), bf.PAMC(12, 4, refit_every=100, random_state=0))
+    env.reset(seed=0)
+    for action in np.random.default_rng(0).integers(4, size=250):
+        _, reward, _, _, info = env.step(action)
+        assert reward == info["raw_reward"]
+
+
 def test_gating_through_encoders():
     pamc = bf.PAMC(2, 2)
     env = gym.GateRewards(

@@ -142,6 +142,20 @@ def test_on_features_a_rare_reward_stays_whole_and_gets_the_bonus(keep_revealed,
     assert buffer.rewards[150, 0] == pytest.approx(wanted, abs=0.01)
 
 
+@pytest.mark.parametrize("sizes", [(8, 3), ()])
+def test_where_nothing_is_withheld_the_agent_is_the_plain_one(sizes):
+    def weights(**buffer):
+        env = DummyVecEnv([lambda: BlockMDPEnv(MODEL, REWARDS, noise=0.3, episode_length=5)] * 2)
+        options = {"buffer_size": 200, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
+        agent = sb3.DQN("MlpPolicy", env, **options, **buffer)
+        return agent.learn(300).policy.parameters_to_vector()
+
+    pamc = bf.PAMC(*sizes, refit_every=200, random_state=0)
+    gated = weights(replay_buffer_class=GatedReplayBuffer, replay_buffer_kwargs={"pamc": pamc})
+    assert len(pamc.history) == 1
+    np.testing.assert_array_equal(gated, weights())
+
+
 class Frames(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(2)
 

@@ -28,6 +28,14 @@ def steps(rng, size):
     return contexts, actions, np.where(rng.random(size) < 0.5, rewards, np.nan)
 
 
+def on_features():
+    rng, pamc = np.random.default_rng(2), bf.PAMC(refit_every=80, random_state=0)
+    for size in (80, 5):
+        seen, actions = rng.normal(size=(size, 2)), rng.integers(2, size=size)
+        pamc.observe(seen, actions, np.where(np.arange(size) % 2, seen[:, 0] * actions, np.nan))
+    return pamc
+
+
 def build():
     """Return an object of each kind, with every optional part present."""
     rng = np.random.default_rng(0)
@@ -78,6 +86,7 @@ def build():
         "RewardCompleter": completer,
         "PreferenceCompleter": preferences.fit(*segments, lead > 0),
         "PAMC": pamc,
+        "FeaturePAMC": on_features(),
         "KMeansDiscretizer": KMeansDiscretizer(3, random_state=0).fit(samples),
         "TemporalEncoder": bf.TemporalEncoder(3, features="kernel", random_state=0).fit(vectors),
         "QuantileDiscretizer": QuantileDiscretizer(3).fit(samples),
@@ -93,6 +102,8 @@ def answers(kind, specimen):
         return {name: getattr(specimen, name).ravel().tolist() for name in names}
     if kind == "ValueEstimate":
         return {"values": [specimen.value, *specimen.interval, specimen.importance_sampling]}
+    if kind == "FeaturePAMC":
+        return {"rewards": specimen.shaped_rewards(POINTS, [1, 1, 0]).tolist()}
     if kind == "PAMC":
         cells = np.arange(8), np.arange(8) % 4
         return {

@@ -71,6 +71,9 @@ def assert_same(ours, theirs, where="it"):
         assert ours.keys() == theirs.keys(), f"{where} has state that its format does not store"
         for name in ours:
             assert_same(ours[name], theirs[name], f"{where}.{name}")
+    elif isinstance(ours, list | tuple):
+        for at, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(*pair, f"{where}.{at}")
     else:
         assert ours == theirs, where
 
@@ -93,8 +96,8 @@ def test_state_that_the_format_lacks_is_noticed(specimens, again):
 def test_every_parameter_is_stored(kind):
     names = set(inspect.signature(getattr(bf, kind)).parameters)
     stored = set(KINDS[kind].fields["parameters"].fields)
-    # PAMC keeps its seed instead, and is stored only as a table, which has no models to choose.
-    assert names - stored == ({"random_state", "regressor", "encoder"} if kind == "PAMC" else set())
+    # A PAMC with a table has no models to choose.
+    assert names - stored == ({"regressor", "encoder"} if kind == "PAMC" else set())
 
 
 def test_every_kind_has_a_file_in_todays_format():
@@ -253,7 +256,8 @@ def test_a_damaged_file_never_loads_as_something_else(tmp_path):
         assert_same(model, loaded)  # The zip format has bytes that mean nothing.
 
 
-FREE = "levels history coefficients edges action_features"  # Nothing else depends on their lengths.
+# Nothing else depends on their lengths.
+FREE = "levels history coefficients edges action_features latest roots phi psi"
 CODES = "contexts actions sources targets decoding policy groups labels rows columns"
 
 
@@ -264,7 +268,12 @@ def corruptions(name, array):
         yield array.astype(np.complex128)
     if field not in FREE.split() and len(array):
         yield array[1:]
-    no_codes = ("Completer.state.actions.npy", "Trajectories.actions.npy")
+    no_codes = (
+        "Completer.state.actions.npy",
+        "Trajectories.actions.npy",
+        "steps.actions.npy",
+        "visits.actions.npy",
+    )
     if field in CODES.split() and not name.endswith(no_codes):
         yield from (np.full_like(array, 12), np.full_like(array, -2))
 

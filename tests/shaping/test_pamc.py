@@ -3,6 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import bmdp_fast as bf
 from bmdp_fast.shaping import pamc as module
@@ -60,7 +61,7 @@ def test_learns_a_low_rank_table_and_keeps_a_history():
 def test_before_a_refit_it_gives_averages_and_abstains():
     pamc = PAMC()
     pamc.refit()
-    assert (pamc.predict(0, 0), pamc.shaped_rewards(0, 0)) == (0, 0.5)
+    assert (pamc.predict(0, 0), pamc.shaped_rewards(0, 0)) == (0, 0)
     pamc.observe([0, 0, 1, 2], 0, [1, 2, 6, np.nan])
     assert pamc.predict([0, 1, 2], 0).tolist() == [1.5, 6, 3]
     assert pamc.predict_gated(0, 0).abstained
@@ -139,9 +140,11 @@ def test_the_bonus_goes_only_where_it_abstains():
             wanted = custom(*GRID, counts)
         else:
             wanted = bonus * np.minimum(table().std() / np.sqrt(1 + counts), std)
-            wanted = np.minimum(wanted, np.maximum(np.nanmax(data[2]) - rewards, 0))
+            shown = data[2][~np.isnan(data[2])]
+            most = np.maximum(shown - rewards[..., None], 0).mean(axis=-1)
+            wanted = np.minimum(wanted, most) * np.isnan(data[2]).mean()
         np.testing.assert_allclose(
-            pamc.shaped_rewards(*GRID) - rewards, wanted * abstained, rtol=0.15
+            pamc.shaped_rewards(*GRID) - rewards, wanted * abstained, rtol=0.15, atol=1e-12
         )
 
 
@@ -150,6 +153,49 @@ def test_the_bonus_never_turns_a_cost_into_a_gain(refit_every):
     cliffs = np.where(np.random.default_rng(0).random(SHAPE) < 0.1, -100.0, -1.0)
     pamc = run(PAMC(refit_every=refit_every), cliffs, 2, noise=0)
     assert pamc.shaped_rewards(*GRID).max() == pytest.approx(-1, abs=0.01)
+
+
+@pytest.mark.parametrize("refit_every", [2000, None])
+def test_shaped_rewards_follow_the_rewards_units(refit_every):
+    contexts, actions, rewards = steps(table(rank=200), 2000)
+    found = []
+    for unit in (1, 1e-6):
+        pamc = PAMC(refit_every=refit_every)
+        pamc.observe(contexts, actions, unit * rewards)
+        found.append((pamc.shaped_rewards(*GRID) - pamc.predict(*GRID)) / unit)
+    assert found[0].mean() > 0.1
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [0, -100])
+def test_bonuses_add_up_to_less_than_a_small_rare_reward(penalty):
+    true = np.zeros(SHAPE)
+    true[0], true[1] = 0.001, penalty
+    pamc = run(PAMC(refit_every=None), true, 2, noise=0)
+    contexts, actions, rewards = steps(true, 2000, [1, 0], noise=0)
+    shown = ~np.isnan(rewards) & (contexts != 1)
+    known = contexts[shown], actions[shown]
+    bonus = (pamc.shaped_rewards(*known) - pamc.predict(*known)).mean()
+    assert 0 < bonus < 1.5 * 0.001 / SHAPE[0]
+
+
+def test_there_is_no_bonus_until_a_reward_is_withheld():
+    pamc = run(PAMC(), table(rank=200), 1, reveal=1)
+    assert pamc.predict_gated(*GRID).abstained.any()
+    np.testing.assert_array_equal(pamc.shaped_rewards(*GRID), pamc.predict(*GRID))
+    assert (run(pamc, table(rank=200), 1).shaped_rewards(*GRID) > pamc.predict(*GRID)).any()
+
+
+def test_it_clones_and_checks_new_parameters():
+    used = run(PAMC(rank=2, bonus=1), table(), 1)
+    fresh = clone(used)
+    assert (fresh.n_steps, fresh.get_params()) == (0, used.get_params())
+    np.testing.assert_array_equal(run(fresh, table(), 1).predict(*GRID), used.predict(*GRID))
+    assert clone(used).set_params(n_contexts=90).predict(85, 0) == 0
+    assert used.set_params(bonus=0).n_steps == 2000
+    for bad, message in ("n_contexts", "cannot change"), ("gate", "must be"), ("x", "no parameter"):
+        with pytest.raises(ValueError, match=message):
+            used.set_params(**{bad: 90})
 
 
 def test_rare_clicks_are_taken_for_neither_factors_nor_spikes():
@@ -239,19 +285,30 @@ def test_a_moved_goal_resets_only_its_cells():
     np.testing.assert_allclose(pamc.predict(*GRID), after, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["clicks", "wild", "noisy action"])
+@pytest.mark.parametrize("kind", ["clicks", "wild", "noisy action", "louder", "payouts"])
 def test_awkward_noise_is_not_drift(kind):
     rng, pamc = np.random.default_rng(0), PAMC(rank=0)
     for each in range(20):
-        policy = np.eye(15)[0] if kind == "noisy action" and each >= 15 else None
+        policy = np.eye(15)[0] if kind in ("noisy action", "payouts") and each >= 15 else None
         contexts, actions, _ = steps(table(), 2000, each, policy=policy)
         rewards = {
             "clicks": 1.0 * (rng.random(2000) < 0.05),
             "wild": rng.standard_t(2, 2000),
             "noisy action": rng.normal(size=2000) * np.where(actions == 0, 10, 0.1),
+            "louder": rng.normal(size=2000) * (1 if each < 15 else 10),
+            "payouts": rng.normal(size=2000) + 100 * (actions == 0) * (rng.random(2000) < 0.03),
         }[kind]
         pamc.observe(contexts, actions, rewards)
     assert pamc.history["drifted"].sum() < 0.005
+
+
+def test_a_loop_through_new_cells_is_not_drift_and_its_change_spares_the_others():
+    true = table(rank=200)
+    pamc, contexts = PAMC(refit_every=1), np.tile([0, 1, 2], 200)
+    pamc.observe(*GRID[:, 3:], true[3:])
+    for first in (3.0, 3.0, -3.0):
+        pamc.observe(contexts, 0, np.where(contexts == 0, first, 3.0))
+    assert pamc.history["drifted"].tolist() == [0, 0, 0, 1 / true.size]
 
 
 def test_forget():

@@ -8,7 +8,7 @@ import numpy as np
 from bmdp_fast._support.extras import require
 from bmdp_fast.encoding.discretizers import Encoder
 from bmdp_fast.integrations.gym.spaces import Step, batch_codes, revealed_reward, space_codes
-from bmdp_fast.shaping.pamc import PAMC
+from bmdp_fast.shaping.pamc import PAMC, keeps_revealed
 
 if TYPE_CHECKING:
     import gymnasium
@@ -32,8 +32,8 @@ class GateRewards(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
         From a batch of observations, or of actions, to codes. A table needs one for each space
         that is not discrete.
     keep_revealed : bool, optional
-        True passes revealed rewards on unchanged, and False replaces them. By default a table
-        replaces them, while on features they stay, and get any bonus on top.
+        True passes revealed rewards on unchanged, and False replaces them. By default they stay,
+        and get any bonus on top; but a table replaces them once any reward has been withheld.
 
     Examples
     --------
@@ -111,7 +111,7 @@ class GateRewards(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordC
             following = self._context if self.pamc.n_contexts is None else None
             self.pamc.observe(*step, [reward], next_observations=following)
             if not (shown and self.keep_revealed):
-                own = [reward] if following is not None and self.keep_revealed is None else None
+                own = [reward] if self.keep_revealed is None and keeps_revealed(self.pamc) else None
                 shaped = self.pamc.shaped_rewards(*step, next_observations=following, revealed=own)
                 reward = float(shaped[0])
         info = {**info, "raw_reward": float(raw), "raw_reward_revealed": shown}

@@ -1,9 +1,8 @@
 """PAMC where observations and actions are vectors.
 
 `learner` keeps a bounded memory of `steps`, and decides when to fit a `model` to it. That model
-turns steps into columns with an `embedding`, blends several `regressors` on them, and tallies what
-they leave in cells around landmarks. `novelty` is the exploration bonus of random network
-distillation.
+turns steps into columns with an `embedding`, fits a regression to them, and tallies what that
+leaves in cells around landmarks. `novelty` is the exploration bonus of random network distillation.
 """
 
-__all__ = ["embedding", "learner", "model", "steps"]
+__all__ = ["embedding", "learner", "model", "novelty", "steps"]

@@ -1,4 +1,4 @@
-"""Batches of steps whose observations and actions are vectors."""
+"""Batches of steps whose observations and actions are vectors, and a memory of them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -87,26 +87,29 @@ def _check_batch(name: str, values: ArrayLike) -> Array:
 
 @dataclass(frozen=True)
 class StepMemory:
-    """Steps in their order in time, with their rewards and the errors made before seeing those."""
+    """Steps in their order in time, with their rewards and the forecasts made of those."""
 
     steps: StepBatch
     times: Ints
     rewards: Floats
-    surprises: Floats  # NaN before there was a model.
+    predictions: Floats  # NaN before there was a model, and once they have shown a change.
+    deviations: Floats  # Of the rewards from those.
 
     @classmethod
     def joined(cls, parts: "list[StepMemory]") -> "StepMemory":
         """Return several memories, end to end."""
-        numbers = zip(*((part.times, part.rewards, part.surprises) for part in parts), strict=True)
+        numbers = zip(*(part._numbers for part in parts), strict=True)
         return cls(StepBatch.joined([part.steps for part in parts]), *map(np.concatenate, numbers))
+
+    @property
+    def _numbers(self) -> tuple[Ints, Floats, Floats, Floats]:
+        return self.times, self.rewards, self.predictions, self.deviations
 
     def __len__(self) -> int:
         return len(self.times)
 
     def __getitem__(self, rows: Any) -> "StepMemory":
-        return StepMemory(
-            self.steps[rows], self.times[rows], self.rewards[rows], self.surprises[rows]
-        )
+        return StepMemory(self.steps[rows], *(part[rows] for part in self._numbers))
 
     def thinned(self, cells: Ints, size: int) -> "StepMemory":
         """Return `size` steps, having dropped the oldest of the fullest cells.

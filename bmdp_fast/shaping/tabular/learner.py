@@ -5,15 +5,18 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 
-from bmdp_fast._kernels.types import Array, Floats, Ints
-from bmdp_fast._support.arguments import check_codes
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
+from bmdp_fast._support.arguments import check_codes, check_shape
 from bmdp_fast.completion.audit import ENERGY
 from bmdp_fast.completion.bounds import reward_bounds
 from bmdp_fast.completion.propensities import observation_chance
 from bmdp_fast.completion.propensities.weighting import Weighting
-from bmdp_fast.completion.propensities.weights import effective_sample_size, inverse_weights
+from bmdp_fast.completion.propensities.weights import (
+    check_propensity,
+    effective_sample_size,
+    inverse_weights,
+)
 from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.factors import RewardModel
 from bmdp_fast.completion.solver.fitting import (
@@ -25,21 +28,29 @@ from bmdp_fast.completion.solver.fitting import (
 )
 from bmdp_fast.completion.uncertainty.gate import Gate, GatedRewards, learn_gate, table_priors
 from bmdp_fast.linalg.svd import truncated_svd
-from bmdp_fast.shaping.drift import forget_drifted
-from bmdp_fast.shaping.gate import HALF_WIDTH, Answer, Parameters
+from bmdp_fast.shaping.drift import Forecasts, find_changes
+from bmdp_fast.shaping.gate import Estimates, Parameters
 from bmdp_fast.shaping.ledger import Ledger
 
-CLIP = 0.1
+CLIP = 0.1  # The least chance that a weight may rest on, as a share of the mean chance.
+TOLERANCE = 0.01  # Of the solver. The next refit goes on from where this one stops.
+COLD_GROWTH = 1.25  # A cold start each time the rewards grow so much sheds any early mistake.
+# Rewards that the drift test looks back over. A larger table keeps one for each cell, so that a
+# context still has enough to show a change.
+FEWEST_RECENT = 20_000
 
 
 class TableLearner:
-    """Its steps are flat positions in the table."""
+    """A `Learner` whose steps are flat positions in the table."""
+
+    diagnostics: tuple[str, ...] = ("rank", "overlap", "effective_sample_size")
+    smooths = False
 
     def __init__(self, n_contexts: int, n_actions: int) -> None:
         self.n_contexts, self.n_actions = n_contexts, n_actions
         self.ledger = Ledger.empty(n_contexts * n_actions)
         self.model: Completion | None = None
-        self.threshold = 0.0
+        self.recent = RecentRewards(max(FEWEST_RECENT, n_contexts * n_actions))
 
     def steps(
         self, contexts: ArrayLike, actions: ArrayLike, following: ArrayLike | None
@@ -63,34 +74,57 @@ class TableLearner:
         """Return the contexts and the actions of steps."""
         return np.divmod(cells, self.n_actions)
 
+    def propensities(self, given: ArrayLike) -> Floats:
+        """Return a user's chances of observing the cells, checked."""
+        chances, shape = check_propensity(given), (self.n_contexts, self.n_actions)
+        check_shape("propensity", chances, shape, meaning="contexts by actions")
+        return chances.ravel()
+
     def record(
-        self, cells: Ints, rewards: Floats, errors: Floats | None, parameters: Parameters
+        self, cells: Ints, rewards: Floats, expected: Estimates | None, parameters: Parameters
     ) -> None:
-        """Add steps. The tallies need no `errors` of prediction."""
-        self.ledger.record(cells, rewards, parameters.half_life)
+        """Add steps, and for the drift test a forecast of each revealed reward."""
+        if expected is None:
+            self.ledger.record(cells, rewards, parameters.half_life)
+            return
+        shown = ~np.isnan(rewards)
+        # A cell's own noise counts too, or a move to noisy cells would pass for drift.
+        own = self.ledger.tallies[2].take(cells[shown]) / np.maximum(expected.counts - 1, 1)
+        counts, means = self.ledger.record(cells, rewards, parameters.half_life)
+        # Each forecast rests on the batch's earlier rewards too, or one error would repeat.
+        predictions, std, _ = self._blend(cells[shown], counts, means)
+        tolerances = np.maximum(std, np.sqrt(own / np.maximum(counts, 1)))
+        noise = np.maximum(own, expected.noise)
+        self.recent.add(np.array([cells[shown], rewards[shown], predictions, tolerances, noise]))
+
+    def _blend(self, cells: Ints, counts: Floats, means: Floats) -> GatedRewards:
+        assert self.model is not None
+        priors = self.model.completed.take(cells), self.model.variances.take(cells)
+        return self.model.gate.blend(*priors, counts, means)
 
     def visited(self) -> tuple[Ints, Floats]:
         """Return steps that stand for the recent ones, and their shares."""
         return np.arange(len(self.ledger.visits)), self.ledger.shares()
 
+    @np.errstate(over="raise", invalid="raise")
     def refit(
-        self, parameters: Parameters, rng: np.random.Generator, propensity: Floats | None
-    ) -> dict[str, float]:
-        """Complete the table, and return entries for the history."""
+        self, parameters: Parameters, rng: np.random.Generator, propensities: Floats | None
+    ) -> tuple[dict[str, float], Floats]:
+        """Complete the table. Return entries for the history, and the cells' standard errors."""
         ledger = self.ledger
-        drifted = forget_drifted(ledger, self.n_actions) if parameters.detect_drift else 0.0
+        drifted = self._forget_drifted() if parameters.detect_drift else 0.0
         positions, cells = ledger.observed(self.n_actions)
-        if propensity is None:
+        if propensities is None:
             chances = observation_chance(ledger.shares()[positions], ledger.n_rewards)
         else:
-            chances = propensity.ravel()[positions]
+            chances = propensities[positions]
         rank = spectral_energy_rank(cells, rng) if parameters.rank == "energy" else parameters.rank
         robust = parameters.robust
         settings = Settings(
             shape=(self.n_contexts + 1, self.n_actions + 1),
             rank=None if isinstance(rank, str) else rank,
             robust=is_robust(robust, ledger.levels) and is_robust(robust, cells.means),
-            tol=0.01,
+            tol=TOLERANCE,
         )
         weighting = Weighting("self-normalized", CLIP, len(positions) / len(ledger.visits))
         last = None if drifted == 1 else self.model
@@ -98,21 +132,34 @@ class TableLearner:
             cells, chances, weighting, parameters.weight_power, settings, last, rng
         )
         self.model = found
-        if parameters.gate == "threshold":
-            automatic = residual_threshold(cells, found.fitted[positions])
-            self.threshold = automatic if parameters.threshold == "auto" else parameters.threshold
         weights = inverse_weights(chances, floor=weighting.floor)
-        return {
+        entries = {
             "rewards": ledger.n_rewards,
             "rank": found.model.rank,
             "overlap": chances.min() / weighting.fill,
             "effective_sample_size": effective_sample_size(weights),
             "drifted": drifted,
         }
+        variances = cells.squares / cells.counts + (cells.means - found.fitted[positions]) ** 2
+        return entries, np.sqrt(variances / cells.counts)
+
+    def _forget_drifted(self) -> float:
+        """Discard the rewards from before any change, and return the share of cells affected."""
+        recent, n_cells = self.recent.in_order(), len(self.ledger.visits)
+        cells, (rewards, predictions, tolerances, noise) = recent[0].astype(np.int32), recent[1:]
+        forecasts = Forecasts(cells, rewards - predictions, predictions, tolerances, noise)
+        sides = self.sides(np.arange(n_cells, dtype=np.int32))
+        starts = find_changes(forecasts, n_cells, sides)
+        if (stale := starts >= 0).any():
+            later = stale[cells] & (np.arange(len(cells)) >= starts[cells])
+            self.ledger.restart(stale, cells[later], rewards[later])
+            self.recent.keep(~stale[cells])
+        return float(stale.mean())
 
     def forget(self) -> None:
         """Discard the rewards and the completion."""
         self.ledger.clear()
+        self.recent.keep(slice(0))
         self.model = None
 
     @property
@@ -120,28 +167,49 @@ class TableLearner:
         """The deviation of the mean rewards, once there is a model."""
         return None if self.model is None else float(np.sqrt(self.model.gate.variance))
 
-    def _averages(self, counts: Floats, means: Floats) -> Floats:
-        return np.where(counts > 0, means, self.ledger.mean)
+    def novelty(self, cells: Ints, counts: Floats, parameters: Parameters) -> Floats:
+        """Return a number that falls from one as cells gain rewards."""
+        return 1 / np.sqrt(1 + counts)
 
-    def answer(self, cells: Ints, parameters: Parameters) -> Answer:
+    def estimate(self, cells: Ints) -> Estimates:
         """Return what is known of some steps."""
-        totals, found = self.ledger.tallies[0], self.model
-        counts, means = totals[0].take(cells), totals[1].take(cells)
+        tallies, found = self.ledger.tallies, self.model
+        counts, means = tallies[0].take(cells), tallies[1].take(cells)
+        averages = np.where(counts > 0, means, self.ledger.mean)
         if found is None:
-            unknown = np.full(len(cells), np.inf)
-            gated = GatedRewards(self._averages(counts, means), unknown, unknown > 0)
-            return Answer(gated, 0.0, counts)
-        variances = found.variances.take(cells)
-        if parameters.gate == "none":
-            std = np.sqrt(1 / (1 / np.maximum(variances, 1e-300) + counts / found.gate.noise))
-            gated = GatedRewards(found.fitted.take(cells), std, np.zeros(len(cells), dtype=bool))
-        else:
-            gated = found.gate.blend(found.completed.take(cells), variances, counts, means)
-        if parameters.gate == "threshold":
-            abstained = HALF_WIDTH * gated.std > self.threshold
-            rewards = np.where(abstained, self._averages(counts, means), gated.rewards)
-            gated = GatedRewards(rewards, gated.std, abstained)
-        return Answer(gated, found.gate.noise, counts)
+            return Estimates.without_model(averages, counts)
+        variances, noise = found.variances.take(cells), found.gate.noise
+        blended = self._blend(cells, counts, means)
+        std = np.sqrt(variances / (1 + counts * variances / noise))
+        return Estimates(blended, found.fitted.take(cells), std, averages, counts, noise)
+
+
+class RecentRewards:
+    """The latest `size` rewards, for the drift test.
+
+    Each is a column: the cell, the reward, and its prediction, tolerance and noise.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._ring, self._n_added = np.zeros((5, size)), 0
+
+    def add(self, columns: Floats) -> None:
+        """Put some in, over the oldest."""
+        size = self._ring.shape[1]
+        columns = columns[:, -size:]
+        self._ring[:, (self._n_added + np.arange(columns.shape[1])) % size] = columns
+        self._n_added += columns.shape[1]
+
+    def in_order(self) -> Floats:
+        """Return them all, the oldest first."""
+        held = np.arange(max(self._n_added - self._ring.shape[1], 0), self._n_added)
+        return self._ring.take(held % self._ring.shape[1], axis=1)
+
+    def keep(self, chosen: Bools | slice) -> None:
+        """Discard all the others."""
+        columns = self.in_order()[:, chosen]
+        self._ring[:], self._n_added = 0, 0
+        self.add(columns)
 
 
 class Completion(NamedTuple):
@@ -169,8 +237,7 @@ def complete_table(
     n_rewards, start = int(cells.counts.sum()), None
     if last is not None:
         rescaled = reward_scale(cells.means)[1] / last.model.scale
-        # A cold start each time the data grow by a quarter sheds any early mistake.
-        similar = last.n_rewards_when_cold <= n_rewards < 1.25 * last.n_rewards_when_cold
+        similar = last.n_rewards_when_cold <= n_rewards < COLD_GROWTH * last.n_rewards_when_cold
         if similar and 0.5 < rescaled < 2 and last.model.robust == settings.robust:
             start, n_rewards = last.model, last.n_rewards_when_cold
     floor = last.noise_floor if last and start else None
@@ -191,9 +258,3 @@ def spectral_energy_rank(cells: Cells, rng: np.random.Generator) -> int:
     table = sp.csr_array((cells.means, (cells.rows, cells.columns)))
     values = truncated_svd(table, min(MAX_AUTOMATIC_RANK, *table.shape), random_state=rng).values
     return int(np.searchsorted(np.cumsum(values**2), ENERGY * cells.means @ cells.means)) + 1
-
-
-def residual_threshold(cells: Cells, fitted: Floats) -> float:
-    """Return the paper's threshold: z(0.9) times the 90th percentile of sigma / sqrt(n)."""
-    variances = cells.squares / cells.counts + (cells.means - fitted) ** 2
-    return float(ndtri(0.9) * np.quantile(np.sqrt(variances / cells.counts), 0.9))

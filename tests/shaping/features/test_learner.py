@@ -110,7 +110,7 @@ def test_a_full_memory_keeps_the_few_steps_that_paid(monkeypatch):
     for seed, wait in enumerate(np.random.default_rng(0).integers(20, 180, 30)):
         pamc.observe(goal, [[0]], [1])
         pamc.observe(*draw(seed, wait, lambda *_: 0, noise=0, reveal=1))
-    assert pamc._learner._memory.rewards.sum() >= 7  # One cell's share of the memory.
+    assert pamc._learner.memory.rewards.sum() >= 7  # One cell's share of the memory.
     assert pamc.predict(goal, [[0]]) > 0.5
 
 
@@ -171,17 +171,67 @@ def test_a_move_of_the_policy_or_more_noise_is_not_drift():
 
 
 def test_rnd_favours_places_that_were_not_visited():
-    pamc = run(PAMC(bonus="rnd"), 8, reward=lambda *_: 0, noise=0)
-    near, far = (pamc.shaped_rewards(*draw(9, centre=centre)[:2]).mean() for centre in (0, 4))
+    pamc = run(QUICK(bonus="rnd"), 8, reward=lambda *_: 0, noise=1)
+    near, far = (
+        (pamc.shaped_rewards(*steps, revealed=np.full(1000, -9)) + 9).mean()
+        for steps in (draw(9, centre=centre)[:2] for centre in (0, 4))
+    )
     assert 0 < near < far / 3
-    assert far == pytest.approx(0.5 * 0.05)
+    assert far == pytest.approx(0.5, rel=0.05)
+
+
+def test_ctrl_c_in_rnd_reaches_the_caller_and_loses_no_reward(monkeypatch):
+    def press(*_):
+        raise KeyboardInterrupt
+
+    pamc, data = QUICK(bonus="rnd"), draw(0)
+    with monkeypatch.context() as patch:
+        patch.setattr("bmdp_fast.shaping.features.novelty.Distillation._run", press)
+        with pytest.raises(KeyboardInterrupt):
+            pamc.observe(*data)
+    pamc.refit()
+    assert pamc.history["rewards"].tolist() == [np.isfinite(data[2]).sum()]
 
 
 @pytest.mark.parametrize("bonus", [0.5, "rnd"])
-def test_bonuses_before_the_first_reward_add_up_to_less_than_a_goal_that_pays_one(bonus):
-    pamc = run(PAMC(bonus=bonus), 1, reward=lambda *_: 0, noise=0)
-    bonuses = pamc.shaped_rewards(*draw(9, centre=4)[:2])
-    assert 0 < bonuses.max() / (1 - 0.95) < 1
+def test_bonuses_add_up_to_less_than_a_goal_however_little_it_pays(bonus):
+    pamc = run(QUICK(bonus=bonus), 1, reward=lambda *_: 0, noise=0)
+    far, zeros = draw(9, centre=4)[:2], np.zeros(1000)
+    assert not pamc.shaped_rewards(*far).any()
+    pamc.observe([[0, 0, 0]], [[0]], [1e-6])
+    assert 0 < pamc.shaped_rewards(*far, revealed=zeros).max() / (1 - 0.95) < 1e-6
+
+
+def test_an_action_that_was_never_revealed_is_novel():
+    observations, _, rewards = draw(0, reward=lambda seen, _: seen[:, 0])
+    pamc = QUICK()
+    pamc.observe(observations, np.zeros(1000, int), rewards)
+    assert pamc.predict_gated([[0, 0, 0]] * 2, [0, 1]).abstained.tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("bonus", "shape"), [(0.5, (3,)), ("rnd", (24, 24))])
+def test_it_is_stored_without_pickle_and_goes_on_exactly(tmp_path, bonus, shape):
+    def batch(seed, size):
+        rng = np.random.default_rng(seed)
+        now, then = rng.integers(256, size=(2, size, *shape), dtype=np.uint8)
+        actions, paid = rng.integers(3, size=size), now.reshape(size, -1).mean(axis=1)
+        rewards = np.where(rng.random(size) < 0.15, paid + actions, np.nan)
+        return (now, actions, rewards), {"next_observations": then}
+
+    def go_on(pamc, seed, sizes):
+        for size in sizes:
+            data, following = batch([seed, size], size)
+            pamc.observe(*data, **following)
+        return pamc.shaped_rewards(*data[:2], **following)
+
+    steady = PAMC(bonus=bonus, refit_every=250)
+    go_on(steady, 0, (260, 20, 7))
+    bf.save(steady, tmp_path / "pamc")
+    stopped = bf.load(tmp_path / "pamc")
+    for sizes in (5,), (240,):
+        np.testing.assert_array_equal(go_on(stopped, 1, sizes), go_on(steady, 1, sizes))
+    assert len(stopped.history) == 2
+    assert stopped.history.equals(steady.history)
 
 
 def test_single_steps_pickles_and_forgetting():
