@@ -1,6 +1,6 @@
 """The base of values that never change."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -26,3 +26,13 @@ class Frozen:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._set(**state)
+
+
+Value = TypeVar("Value", bound=Frozen)
+
+
+def replaced(value: Value, **changes: Any) -> Value:
+    """Return a copy with some attributes replaced, unchecked. It shares the others."""
+    result = object.__new__(type(value))
+    result._set(**(vars(value) | changes))
+    return result

@@ -18,6 +18,7 @@ from bmdp_fast._support.arguments import (
     check_shape,
     first_offender,
 )
+from bmdp_fast._support.frozen import replaced
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast.data.edges import check_size, count_edges, count_type
 from bmdp_fast.data.episodes import Episodes
@@ -38,6 +39,10 @@ class Entries(NamedTuple):
     def take(self, rows: Array) -> "Entries":
         """Return some of the rows."""
         return Entries._make(column[rows] for column in self)
+
+    def joined(self, other: "Entries") -> "Entries":
+        """Return these rows, and then the other's."""
+        return Entries._make(map(np.concatenate, zip(self, other, strict=True)))
 
 
 class TransitionCounts(Labelled):
@@ -261,8 +266,8 @@ class TransitionCounts(Labelled):
             for name in np.setdiff1d(part.terminal_contexts, _left_contexts(rest))
         ]
         total = counts_from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
-        ended = [_recoded(all_endings(part), part, total) for part in (self, other)]
-        return with_endings(total, Entries._make(np.hstack(ended)))
+        first, second = (_recoded(all_endings(part), part, total) for part in (self, other))
+        return with_endings(total, first.joined(second))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TransitionCounts):
@@ -368,30 +373,24 @@ def with_endings(counts: TransitionCounts, ended: Entries) -> TransitionCounts:
     cells, rows = np.unique(np.ravel_multi_index(ended[:3], shape), return_inverse=True)
     sums = np.zeros(len(cells), np.int64)
     np.add.at(sums, rows, ended.counts)
-    return _replaced(counts, _endings=np.stack([*np.unravel_index(cells, shape), sums]))
+    return replaced(counts, _endings=np.stack([*np.unravel_index(cells, shape), sums]))
 
 
 def without_endings(counts: TransitionCounts) -> TransitionCounts:
     """Return the same transitions, of which only those to a terminal context end an episode."""
-    return _replaced(counts, _endings=np.empty((4, 0), np.int64))
+    return replaced(counts, _endings=np.empty((4, 0), np.int64))
 
 
 def with_starts(counts: TransitionCounts, starts: Ints) -> TransitionCounts:
     """Return the same transitions with other first contexts."""
-    return _replaced(counts, starts=starts)
+    return replaced(counts, starts=starts)
 
 
 def with_terminal_contexts(counts: TransitionCounts, terminal_contexts: Any) -> TransitionCounts:
-    """Return counts with other terminal contexts. Episodes that had ended still do."""
+    """Return counts with other terminal contexts."""
     codes = _check_terminals(edges_of(counts), counts.context_ids, terminal_contexts)
-    result = _replaced(counts, terminal_contexts=counts.context_ids[codes])
-    return with_endings(result, all_endings(counts))
-
-
-def _replaced(counts: TransitionCounts, **changes: Any) -> TransitionCounts:
-    result = object.__new__(TransitionCounts)
-    result._set(**(vars(counts) | changes))
-    return result
+    result = replaced(counts, terminal_contexts=counts.context_ids[codes])
+    return with_endings(result, marked_endings(counts))
 
 
 def edges_of(counts: TransitionCounts) -> Edges:
@@ -416,7 +415,7 @@ def all_endings(counts: TransitionCounts) -> Entries:
         return marked_endings(counts)
     entries = entries_of(counts)
     absorbed = entries.take(np.isin(entries.targets, terminals_of(counts)))
-    return Entries._make(np.hstack([counts._endings, absorbed]))
+    return marked_endings(counts).joined(absorbed)
 
 
 def flagged_entries(counts: TransitionCounts) -> tuple[Entries, Bools]:

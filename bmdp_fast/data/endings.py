@@ -11,10 +11,12 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast.data.counts import (
+    Entries,
     TransitionCounts,
+    all_endings,
     edges_of,
-    entries_of,
     marked_endings,
+    with_endings,
     with_terminal_contexts,
 )
 from bmdp_fast.data.episodes import Episodes, revised
@@ -30,15 +32,33 @@ def dead_ends(log: Episodes | TransitionCounts) -> Array:
 
     Terminal contexts are not among them, and episodes flagged as terminated are no evidence.
     """
-    departures = _departures(log)
-    never_left = departures == 0
-    never_left[terminals_of(log)] = False
-    if not never_left.any():
+    departures, terminal = _departures(log), terminals_of(log)
+    if np.delete(departures, terminal).all():
         return log.context_ids[:0]
-    visits = _open_visits(log, departures)
-    visits[terminals_of(log)] = departures[terminals_of(log)] = 0
+    if isinstance(log, Episodes):
+        ended = log.offsets[1:][log.terminated & (log.lengths > 1)] - 1
+        visits = _tally(log, log.contexts) - _tally(log, log.contexts[ended])
+    else:
+        _, targets, _, repeats = edges_of(log)
+        arrivals = _tally(log, targets, repeats)
+        visits = open_visits(log.starts, departures, arrivals, marked_endings(log))
+    return log.context_ids[dead_codes(visits, departures, terminal)]
+
+
+def open_visits(starts: Ints, departures: Array, arrivals: Array, ended: Entries) -> Array:
+    """Count the visits to each context, less the arrivals known to have `ended` an episode."""
+    # Where nothing is known of episodes, each transition may have been one.
+    firsts = starts if starts.any() else departures
+    return firsts + arrivals - np.bincount(ended.targets, ended.counts, len(starts))
+
+
+def dead_codes(visits: Array, departures: Array, terminal: Ints) -> Ints:
+    """Return the codes of the dead ends, from each context's `open_visits` and departures."""
+    codes = np.delete(np.arange(len(visits)), terminal)
+    visits, departures = visits[codes], departures[codes]
     cut_off = np.maximum(visits - departures, 0).sum() / max(visits.sum(), 1)
-    return log.context_ids[never_left & (cut_off**visits < BY_CHANCE / log.n_contexts)]
+    unleft = np.flatnonzero(departures == 0)
+    return codes[unleft[cut_off ** visits[unleft] < BY_CHANCE / max(len(codes), 1)]]
 
 
 def with_dead_ends(log: Log) -> Log:
@@ -51,6 +71,17 @@ def with_dead_ends(log: Log) -> Log:
     return with_terminal_contexts(log, terminal)
 
 
+def ending_at_dead_ends(counts: TransitionCounts, most_terminal: int) -> TransitionCounts:
+    """Return `with_dead_ends` for a model that gives each terminal context a state of its own.
+
+    If they are too many for that, reaching one is marked as an ending, for the same values.
+    """
+    if not len(found := dead_ends(counts)):
+        return counts
+    declared = with_terminal_contexts(counts, [*counts.terminal_contexts, *found])
+    return declared if len(found) <= most_terminal else with_endings(counts, all_endings(declared))
+
+
 def _departures(log: Episodes | TransitionCounts) -> Array:
     """Count the transitions from each context."""
     if isinstance(log, Episodes):
@@ -59,18 +90,6 @@ def _departures(log: Episodes | TransitionCounts) -> Array:
     left, departures = np.flatnonzero(np.diff(indptr)), np.zeros(log.n_contexts)
     departures[left] = np.add.reduceat(repeats, indptr[left], dtype=np.float64)
     return departures
-
-
-def _open_visits(log: Episodes | TransitionCounts, departures: Array) -> Array:
-    """Count the visits to each context, less the arrivals known to have ended an episode."""
-    if isinstance(log, Episodes):
-        ended = log.offsets[1:][log.terminated & (log.lengths > 1)] - 1
-        return _tally(log, log.contexts) - _tally(log, log.contexts[ended])
-    entries, marked = entries_of(log), marked_endings(log)
-    arrivals = _tally(log, entries.targets, entries.counts)
-    # Where nothing is known of episodes, each transition may have been one.
-    starts = log.starts if log.starts.any() else departures
-    return starts + arrivals - _tally(log, marked.targets, marked.counts)
 
 
 def _tally(log: Episodes | TransitionCounts, contexts: Ints, repeats: Ints | None = None) -> Array:

@@ -10,14 +10,14 @@ constant time, with one alias table for the next state and one for the context t
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from bmdp_fast._kernels.simulation import AliasTable, fill_alias, simulate_block
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.arguments import (
     SUM_TOLERANCE,
     check_codes,
@@ -27,10 +27,12 @@ from bmdp_fast._support.arguments import (
     check_shape,
     divisors,
 )
+from bmdp_fast._support.frozen import replaced
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import spans, thread_map
 from bmdp_fast.data.episodes import Episodes, episodes_from_codes
 from bmdp_fast.data.labelled import Labelled, terminals_of
+from bmdp_fast.models.endings import check_endings
 from bmdp_fast.models.policies import check_policy
 from bmdp_fast.tables.ids import check_vocabulary, terminal_codes
 
@@ -52,6 +54,9 @@ class BlockMDP(Labelled):
         ``emissions[x]`` is q(x | decoding[x]), summing to one within each state. None is uniform.
     initial : (n,) array, optional
         The distribution of first contexts. None is uniform.
+    endings : (n, A) or (n,) array, optional
+        The chance that a decision ends the episode, wherever it leads. The transitions are then
+        those of episodes that go on. The attribute is (n, A), or None if all are zero.
     terminal_contexts : collection of ids, optional
         Contexts that absorb and pay nothing. One that shares its state is given a new state,
         numbered last, and keeps its chance of being reached.
@@ -76,6 +81,7 @@ class BlockMDP(Labelled):
     decoding: Ints
     emissions: Floats
     initial: Floats
+    endings: Floats | None
 
     def __init__(
         self,
@@ -84,6 +90,7 @@ class BlockMDP(Labelled):
         emissions: ArrayLike | None = None,
         initial: ArrayLike | None = None,
         *,
+        endings: ArrayLike | None = None,
         terminal_contexts: Any = None,
         context_ids: ArrayLike | None = None,
         action_ids: ArrayLike | None = None,
@@ -114,11 +121,16 @@ class BlockMDP(Labelled):
             context_ids=ids,
             action_ids=check_vocabulary("action_ids", action_ids, len(kernel)),
         )
+        self._set(endings=check_endings(self, endings))
 
     @property
     def n_states(self) -> int:
         """The paper's S, terminal states included."""
         return self.transitions.shape[1]
+
+    def without_endings(self) -> Self:
+        """Return the model in which only the terminal contexts end an episode."""
+        return replaced(self, endings=None)
 
     def simulate(
         self,
@@ -135,7 +147,7 @@ class BlockMDP(Labelled):
         ----------
         n_episodes : int
         episode_length : int
-            Contexts in an episode, the paper's H. One that reaches a terminal context ends there.
+            Contexts in an episode, the paper's H. One that terminates is shorter.
         policy : array, optional
             Action codes, [x] or [h, x], or probabilities, [x, a] or [h, x, a], with
             ``episode_length - 1`` values of h. None is uniform.
@@ -150,7 +162,8 @@ class BlockMDP(Labelled):
         if policy is not None:
             checked = check_policy(policy, self, n_steps)
             choices, chances = (checked, chances) if checked.ndim == 2 else (choices, checked)
-        seed = as_generator(random_state).integers(2**64, dtype=np.uint64)
+        rng = as_generator(random_state)
+        seed = rng.integers(2**64, dtype=np.uint64)
         shared = *model_tables(self), self.decoding, self.n_actions, choices, chances, seed
         contexts = np.empty((n_episodes, n_steps + 1), np.int32)
         actions = np.empty((n_episodes, n_steps), np.int32)
@@ -166,10 +179,9 @@ class BlockMDP(Labelled):
             thread_map(partial(fill, steps), groups, n_jobs)
 
         offsets = (n_steps + 1) * np.arange(n_episodes + 1)
-        if len(self.terminal_contexts):
-            alive = np.ones(self.n_contexts, dtype=bool)
-            alive[terminals_of(self)] = False
-            moves = alive[contexts[:, :-1]]
+        terminated = None
+        if len(self.terminal_contexts) or self.endings is not None:
+            moves, terminated = self._until_ended(contexts, actions, rng)
             contexts = contexts[np.column_stack([np.ones(n_episodes, dtype=bool), moves])]
             actions = actions[moves]
             offsets[1:] = np.cumsum(moves.sum(axis=1) + 1)
@@ -179,8 +191,22 @@ class BlockMDP(Labelled):
             context_ids=self.context_ids,
             actions=actions.ravel(),
             action_ids=self.action_ids,
+            terminated=terminated,
             terminal_contexts=self.terminal_contexts,
         )
+
+    def _until_ended(
+        self, contexts: Ints, actions: Ints, rng: np.random.Generator
+    ) -> tuple[Bools, Bools | None]:
+        """Flag the steps of full-length episodes that take place, and those that `endings` end."""
+        alive = np.ones(self.n_contexts, dtype=bool)
+        alive[terminals_of(self)] = False
+        moves = alive[contexts[:, :-1]]
+        if self.endings is None:
+            return moves, None
+        ends = rng.random(actions.shape) < self.endings[contexts[:, :-1], actions]
+        moves[:, 1:] &= ~np.logical_or.accumulate(ends[:, :-1], axis=1)
+        return moves, np.any(ends, axis=1)
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row per context: its id, state, emission and initial probability."""

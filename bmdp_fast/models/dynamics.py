@@ -1,7 +1,8 @@
 """What dynamic programming asks of a model, answered for each kind.
 
-Contexts whose transitions are the same form a group: a latent state, or in the other models one
-context. A `stage` is one step of a policy: action codes [x] or probabilities [x, a].
+Contexts whose transitions are the same form a group: a latent state, or one context in the other
+models and in one with endings. A `stage` is one step of a policy: action codes [x] or probabilities
+[x, a].
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from bmdp_fast._support.frozen import read_only
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.linalg.multigrid import solve_chain
 from bmdp_fast.models.block_mdp import BlockMDP
-from bmdp_fast.models.occupancy import chances, next_states, state_chain, state_totals
+from bmdp_fast.models.occupancy import chances, going_totals, next_states, state_chain
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 from bmdp_fast.models.tabular_mdp import TabularMDP, table_of
 
@@ -69,27 +70,33 @@ class BlockDynamics(Dynamics):
     model: BlockMDP
 
     def __init__(self, model: BlockMDP) -> None:
-        super().__init__(model, model.decoding)
         n = model.n_contexts
+        groups = model.decoding if model.endings is None else np.arange(n, dtype=np.int32)
+        super().__init__(model, groups)
         parts = model.emissions, model.decoding, np.arange(n + 1, dtype=np.int32)
         self.emissions = sp.csc_array(parts, shape=(model.n_states, n))
 
     def ahead(self, values: Floats) -> Floats:
-        return np.ascontiguousarray((self.model.transitions @ (self.emissions @ values)).T)
+        return self._ahead_of_states(self.emissions @ values)
+
+    def _ahead_of_states(self, states: Floats) -> Floats:
+        model = self.model
+        means = np.ascontiguousarray((model.transitions @ states).T)
+        return means if model.endings is None else (1 - model.endings) * means[model.decoding]
 
     def advance(self, masses: Floats, stage: Array) -> Floats:
-        return next_states(self.model, state_totals(self.model, masses, stage)) @ self.emissions
+        return next_states(self.model, going_totals(self.model, masses, stage)) @ self.emissions
 
     def _system(self, stage: Array, discount: float) -> Floats:
-        chain = state_chain(self.model, state_totals(self.model, self.model.emissions, stage))
+        chain = state_chain(self.model, going_totals(self.model, self.model.emissions, stage))
         return np.eye(len(chain)) - discount * chain
 
     def solve(self, stage: Array, gains: Floats, discount: float, guess: Floats | None) -> Floats:
         states = np.linalg.solve(self._system(stage, discount), self.emissions @ gains)
-        return gains + discount * select((self.model.transitions @ states).T[self.groups], stage)
+        return gains + discount * select(self._ahead_of_states(states)[self.groups], stage)
 
     def visits(self, stage: Array, discount: float) -> Floats:
-        second = next_states(self.model, state_totals(self.model, self.model.initial, stage))
+        second = next_states(self.model, going_totals(self.model, self.model.initial, stage))
         states = np.linalg.solve(self._system(stage, discount).T, discount * second)
         return self.model.initial + states @ self.emissions
 
@@ -221,7 +228,8 @@ def _tabular_dynamics(model: TabularMDP) -> SparseDynamics:
     """Return the table, backed by one state that emits the fallback."""
     table, shape = table_of(model), (model.n_contexts, model.n_actions)
     unknown = (np.diff(table.indptr) == 0).reshape(shape)
-    shares = Shares(np.ones(shape), None, None, unknown.astype(np.float64))
+    going = np.ones(shape) if model.endings is None else 1 - model.endings
+    shares = Shares(going, None, None, going * unknown)
     one_state = np.zeros(shape[0], np.int32), np.ones((shape[1], 1)), model.fallback
     return SparseDynamics(model, table, shares, *one_state)
 
@@ -248,6 +256,13 @@ def _smoothed_dynamics(model: SmoothedMDP) -> SparseDynamics:
         pooled.emissions()[:-1],
         None if lifted is None else pooled.lifted[:, :-1],
     )
+
+
+def has_endings(model: Model) -> bool:
+    """Tell whether a model's episodes can end outside its terminal contexts."""
+    if isinstance(model, SmoothedMDP):
+        return bool(pooled_counts(model).arrivals[-1])
+    return model.endings is not None
 
 
 def dynamics_of(model: Any) -> Dynamics:

@@ -11,15 +11,18 @@ from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.models.endings import endings_error
 from bmdp_fast.models.policies import check_policy
 
 
-def check_block_mdp(model: Any) -> BlockMDP:
-    """Return `model` if it has latent states."""
+def check_block_mdp(model: Any, *, endings: bool = False) -> BlockMDP:
+    """Return `model` if it has latent states. It may have `endings` only if that is said."""
     if not isinstance(model, BlockMDP):
         raise TypeError(
             f"model must be a BlockMDP, such as a decoder's model_, got {type(model).__name__}."
         )
+    if model.endings is not None and not endings:
+        raise endings_error()
     return model
 
 
@@ -47,6 +50,13 @@ def state_totals(model: BlockMDP, weights: Floats, stage: Array) -> Array:
     return sp.csc_array((weights, model.decoding, np.arange(n + 1)), shape=(shape[0], n)) @ stage
 
 
+def going_totals(model: BlockMDP, weights: Floats, stage: Array) -> Array:
+    """Return the part of `state_totals` after which the model's `endings` let the episode go on."""
+    if model.endings is not None:
+        stage = chances(stage, model.n_actions) * (1 - model.endings)
+    return state_totals(model, weights, stage)
+
+
 def state_chain(model: BlockMDP, state_policy: Floats) -> Floats:
     """Return the S x S chain of the states under a policy [s, a]."""
     return np.einsum("sa,ast->st", state_policy, model.transitions)
@@ -69,9 +79,9 @@ def power_sum(chain: Floats, count: int) -> Floats:
 
 def expected_visits(model: BlockMDP, stages: Array, n_steps: int) -> Floats:
     """Return the expected number of decisions [x, a] in an episode of `n_steps`."""
-    states = next_states(model, state_totals(model, model.initial, stages[0]))
+    states = next_states(model, going_totals(model, model.initial, stages[0]))
     if len(stages) == 1:
-        chain = state_chain(model, state_totals(model, model.emissions, stages[0]))
+        chain = state_chain(model, going_totals(model, model.emissions, stages[0]))
         later = (states @ power_sum(chain, n_steps - 1))[model.decoding] * model.emissions
         visits = (model.initial + later)[:, None] * chances(stages[0], model.n_actions)
     else:
@@ -79,7 +89,7 @@ def expected_visits(model: BlockMDP, stages: Array, n_steps: int) -> Floats:
         for stage in stages[1:]:
             present = states[model.decoding] * model.emissions
             visits += present[:, None] * chances(stage, model.n_actions)
-            states = next_states(model, state_totals(model, present, stage))
+            states = next_states(model, going_totals(model, present, stage))
     visits[terminals_of(model)] = 0
     return visits
 
@@ -107,7 +117,7 @@ def occupancy(model: BlockMDP, policy: ArrayLike | None = None, *, episode_lengt
     >>> occupancy(model, episode_length=5).ravel()
     array([0.25, 0.75])
     """
-    check_block_mdp(model)
+    check_block_mdp(model, endings=True)
     n_steps = check_integer("episode_length", episode_length, at_least=2) - 1
     stages = policy_stages(policy, model, n_steps)
     visits = expected_visits(model, stages, n_steps)

@@ -9,18 +9,20 @@ from numpy.typing import ArrayLike
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas, check_codes, check_shape
+from bmdp_fast._support.frozen import replaced
 from bmdp_fast._support.threads import single_threaded, spans
-from bmdp_fast.data.alignment import known_entries
-from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.alignment import recode
+from bmdp_fast.data.counts import TransitionCounts, flagged_entries
+from bmdp_fast.data.endings import ending_at_dead_ends
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled, terminals_of
-from bmdp_fast.data.steps import first_contexts, steps_of
 from bmdp_fast.io.readers import as_counts
 from bmdp_fast.models.smoothing import MAX_TUNING, Pooled, Weights, learn_weights, mix, state_deltas
 from bmdp_fast.tables.ids import as_contexts, lookup, lookup_known
 
 # 400 MB of floats: the limit on contexts x actions, on actions x states^2, and on one prediction.
 MAX_CELLS = 50_000_000
+MAX_DEAD_ENDS = 128  # Each takes a state, and the tables grow with the square of their number.
 BATCH = 2**22  # Probabilities that `predict` holds at a time, which is 32 MB.
 
 
@@ -75,25 +77,25 @@ class SmoothedMDP(Labelled):
         Parameters
         ----------
         counts : Episodes, TransitionCounts or DataFrame
-            Episodes and frames also give the chance that a transition ends the episode.
+            They also give the chance that a transition ends the episode. A context that ends too
+            many episodes for chance, and is never left, is terminal.
         states : LatentStateDecoder, BlockMDP, Series or array, optional
             The state of each context, by id or by code, with -1 for none. None is a single state.
         """
         log = Episodes.from_frame(counts) if _holds_steps(counts) else counts
         if isinstance(log, Episodes | TransitionCounts):
             check_cells(log.n_contexts, log.n_actions)
-        if isinstance(log, Episodes):
-            table, initial = steps_of(log).table(log.n_contexts, log.n_actions), first_contexts(log)
-        else:
-            log = as_counts(log)
-            table = _count_table(log, log)
-            starts = (
-                log.starts
-                if log.starts.any()
-                else table.sum(axis=1).reshape(len(log.starts), -1).sum(axis=1)
-            )
-            initial = starts / starts.sum()
-        return smooth(log, table, _labels(log, states), initial)
+        log = ending_at_dead_ends(as_counts(log), MAX_DEAD_ENDS)
+        table = _count_table(log, log)
+        departures = table.sum(axis=1).reshape(log.n_contexts, -1).sum(axis=1)
+        starts = log.starts if log.starts.any() else departures
+        return smooth(log, table, _labels(log, states), starts / starts.sum())
+
+    def without_endings(self) -> "SmoothedMDP":
+        """Return the model of the transitions that went on, or that reached a terminal context."""
+        table = self._pooled.table[:, :-1]
+        table.resize(self._pooled.table.shape)
+        return replaced(self, _pooled=Pooled(table, self.decoding))
 
     def predict_proba(self, contexts: ArrayLike, actions: ArrayLike | None = None) -> Floats:
         """Return a row of next contexts' probabilities for each context id and action id.
@@ -125,11 +127,8 @@ class SmoothedMDP(Labelled):
 
         Transitions with a context or an action that the model does not have are left out.
         """
-        log = Episodes.from_frame(X) if _holds_steps(X) else X
-        if isinstance(log, Episodes):
-            table = steps_of(log, self, "X").table(self.n_contexts, self.n_actions).tocoo()
-        else:
-            table = _count_table(as_counts(log), self).tocoo()
+        log = as_counts(Episodes.from_frame(X) if _holds_steps(X) else X)
+        table = _count_table(log, self).tocoo()
         with np.errstate(divide="ignore"):  # An ending where none was logged is impossible.
             logs = np.log(self._probabilities(table.row, table.col))
         return float(np.average(logs, weights=table.data))
@@ -252,10 +251,15 @@ def _holds_steps(data: Any) -> bool:
     return isinstance(data := as_pandas(data), pd.DataFrame) and "count" not in data
 
 
-def _count_table(counts: Any, ids: Labelled) -> sp.csr_array:
+def _count_table(counts: TransitionCounts, ids: Labelled) -> sp.csr_array:
     """Return counts as `Steps.table` does, in the codes of `ids`."""
-    sources, actions, targets, repeats = known_entries(ids, "X", counts)
-    kept = ~np.isin(sources, terminals_of(ids))
+    (*codes, repeats), ended = flagged_entries(counts)
+    ended |= np.isin(codes[2], terminals_of(counts))
+    sources, actions, targets = codes if counts is ids else recode(ids, "X", counts, *codes)
+    terminal = terminals_of(ids)
+    if ended.any():
+        targets = np.where(ended & ~np.isin(targets, terminal), ids.n_contexts, targets)
+    kept = (sources >= 0) & (actions >= 0) & (targets >= 0) & ~np.isin(sources, terminal)
     if not kept.any():
         raise ValueError("The counts hold no transition from a known context that is not terminal.")
     n, n_actions = ids.n_contexts, ids.n_actions

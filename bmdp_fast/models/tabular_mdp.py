@@ -1,6 +1,5 @@
 """The MDP with no latent states: a sparse table of transitions for each action."""
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +15,13 @@ from bmdp_fast._support.arguments import (
     check_shape,
     divisors,
 )
-from bmdp_fast.data.episodes import Episodes, ends_anywhere
+from bmdp_fast._support.frozen import replaced
+from bmdp_fast.data.counts import Entries, flagged_entries
+from bmdp_fast.data.endings import with_dead_ends
 from bmdp_fast.data.labelled import Labelled
+from bmdp_fast.data.steps import tally
 from bmdp_fast.io.readers import as_counts
+from bmdp_fast.models.endings import check_endings
 from bmdp_fast.tables.ids import check_vocabulary, terminal_codes
 from bmdp_fast.tables.labels import by_labels
 
@@ -35,6 +38,9 @@ class TabularMDP(Labelled):
         The distribution of first contexts. None is uniform.
     fallback : (n,) array, optional
         The distribution of the next context after a row of zeros. None is uniform.
+    endings : (n, A) or (n,) array, optional
+        The chance that a decision ends the episode, wherever it leads. The transitions are then
+        those of episodes that go on. The attribute is (n, A), or None if all are zero.
     terminal_contexts : collection of ids, optional
         Contexts that absorb and pay nothing.
     context_ids, action_ids : sorted arrays of ids, optional
@@ -51,6 +57,7 @@ class TabularMDP(Labelled):
 
     initial: Floats
     fallback: Floats
+    endings: Floats | None
     _indptr: Ints  # Row x * n_actions + a of a CSR matrix.
     _targets: Ints
     _probabilities: Floats
@@ -61,6 +68,7 @@ class TabularMDP(Labelled):
         initial: ArrayLike | None = None,
         *,
         fallback: ArrayLike | None = None,
+        endings: ArrayLike | None = None,
         terminal_contexts: Any = None,
         context_ids: ArrayLike | None = None,
         action_ids: ArrayLike | None = None,
@@ -102,30 +110,36 @@ class TabularMDP(Labelled):
             _targets=table.indices.astype(index),
             _probabilities=table.data,
         )
+        self._set(endings=check_endings(self, endings))
 
     @classmethod
     def from_counts(cls, counts: Any) -> Self:
         """Estimate the model from `TransitionCounts`, `Episodes` or a frame of steps.
 
-        Probabilities are observed frequencies. A pair that was never tried leads to a context
-        drawn from all the log's arrivals; ``plan(..., counts=..., min_count=1)`` avoids those.
+        Probabilities are observed frequencies, and a context that ends too many episodes for
+        chance and is never left is terminal. A pair that was never tried does what the log's
+        transitions do on the whole; ``plan(..., counts=..., min_count=1)`` avoids those.
         """
-        if isinstance(counts, Episodes) and ends_anywhere(counts):
-            warnings.warn(
-                "Some episodes terminated outside the terminal contexts. A TabularMDP goes on from "
-                "there, so its values are wrong; SmoothedMDP.from_counts keeps such endings.",
-                stacklevel=2,
-            )
-        counts = as_counts(counts)
+        counts = with_dead_ends(as_counts(counts))
         if not counts.n_transitions:
             raise ValueError("counts holds no transition, so there is nothing to estimate.")
-        matrices = counts.matrices
-        arrivals = sum(matrix.sum(axis=0) for matrix in matrices)
-        starts = counts.starts if counts.starts.any() else sum(m.sum(axis=1) for m in matrices)
+        entries, ended = flagged_entries(counts)
+        shape = counts.n_contexts, counts.n_actions
+        tries = tally(entries.sources, entries.actions, entries.counts, shape)
+        endings, going, known = None, entries, entries
+        if ended.any():
+            ends = tally(entries.sources, entries.actions, entries.counts * ended, shape)
+            endings = np.where(tries > 0, ends / np.maximum(tries, 1), ends.sum() / tries.sum())
+            # A pair that always ended the episode keeps its row, on which no value depends.
+            known = entries.take(~ended | (endings[entries.sources, entries.actions] == 1))
+            going = entries if ended.all() else entries.take(~ended)
+        arrivals = np.bincount(going.targets, going.counts, counts.n_contexts)
+        starts = counts.starts if counts.starts.any() else tries.sum(axis=1)
         return cls(
-            [sp.diags_array(1 / np.maximum(m.sum(axis=1), 1)) @ m for m in matrices],
+            _frequencies(known, shape),
             starts / np.sum(starts),
             fallback=arrivals / np.sum(arrivals),
+            endings=endings,
             terminal_contexts=counts.terminal_contexts,
             context_ids=counts.context_ids,
             action_ids=counts.action_ids,
@@ -137,10 +151,17 @@ class TabularMDP(Labelled):
         table = table_of(self)
         return [table[action :: self.n_actions].copy() for action in range(self.n_actions)]
 
+    def without_endings(self) -> Self:
+        """Return the model in which only the terminal contexts end an episode."""
+        return replaced(self, endings=None)
+
     def to_frame(self) -> pd.DataFrame:
-        """Return a row a possible transition: context, action, next_context and probability."""
+        """Return a row a possible transition: context, action, next_context and probability.
+
+        A model with `endings` has them in a further column, ending.
+        """
         rows = np.repeat(np.arange(len(self._indptr) - 1), np.diff(self._indptr))
-        return pd.DataFrame(
+        frame = pd.DataFrame(
             {
                 "context": self.context_ids[rows // self.n_actions],
                 "action": self.action_ids[rows % self.n_actions],
@@ -148,6 +169,7 @@ class TabularMDP(Labelled):
                 "probability": self._probabilities,
             }
         )
+        return frame if self.endings is None else frame.assign(ending=self.endings.flat[rows])
 
     def __repr__(self) -> str:
         return (
@@ -160,6 +182,15 @@ def table_of(model: TabularMDP) -> sp.csr_array:
     """Return the probabilities as one matrix [context * n_actions + action, next context]."""
     shape = model.n_contexts * model.n_actions, model.n_contexts
     return sp.csr_array((model._probabilities, model._targets, model._indptr), shape=shape)
+
+
+def _frequencies(entries: Entries, shape: tuple[int, int]) -> list[sp.csr_array]:
+    """Return, for each action, the share of a context's transitions that reach each other."""
+    n, n_actions = shape
+    rows = entries.actions.astype(np.int64) * n + entries.sources
+    shares = entries.counts / np.bincount(rows, entries.counts)[rows]
+    table = sp.csr_array((shares, (rows, entries.targets)), shape=(n_actions * n, n))
+    return [table[action * n : (action + 1) * n] for action in range(n_actions)]
 
 
 def _matrices(transitions: Any) -> list[sp.coo_array]:

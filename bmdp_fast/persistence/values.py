@@ -106,6 +106,15 @@ COUNTS = Record(
     _counts_parts,
 )
 
+ENDINGS = Added(3, Maybe(floats("n a | n")))
+
+
+def _endings_part(model: BlockMDP | TabularMDP) -> dict[str, Any]:
+    """Keep chances that were given by context alone as small as they were."""
+    endings = model.endings
+    return {"endings": endings if endings is None or endings.strides[1] else endings[:, 0]}
+
+
 BLOCK_MDP = Record(
     BlockMDP,
     {
@@ -114,7 +123,9 @@ BLOCK_MDP = Record(
         "decoding": codes("n", "s"),
         "emissions": floats("n"),
         "initial": floats("n"),
+        "endings": ENDINGS,
     },
+    parts=_endings_part,
 )
 
 
@@ -122,7 +133,7 @@ def _tabular_parts(model: Any) -> dict[str, Any]:
     table = table_of(model).tocoo()
     arrays = (*np.divmod(table.row, model.n_actions), table.col)
     parts = dict(zip(ENTRIES, (array.astype(np.int32) for array in arrays), strict=True))
-    return parts | {"probabilities": table.data}
+    return parts | {"probabilities": table.data} | _endings_part(model)
 
 
 def _build_tabular(owner: Any, values: dict[str, Any]) -> Any:
@@ -141,6 +152,7 @@ TABULAR_MDP = Record(
         "probabilities": floats("entries"),
         "initial": floats("n"),
         "fallback": floats("n"),
+        "endings": ENDINGS,
     },
     _build_tabular,
     _tabular_parts,

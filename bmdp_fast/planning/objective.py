@@ -19,8 +19,7 @@ from bmdp_fast._support.frozen import read_only
 from bmdp_fast.data.alignment import aligned
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled, terminals_of
-from bmdp_fast.models.dynamics import Model
-from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
+from bmdp_fast.models.dynamics import Model, has_endings
 from bmdp_fast.tables.ids import preview
 
 MAX_DISCOUNT = 1 - 1e-9  # Beyond it, rounding decides between actions.
@@ -68,8 +67,7 @@ def effective_discount(horizon: int | None, discount: float) -> float:
 
 def can_end(model: Model) -> bool:
     """Tell whether a model's episodes can end for good."""
-    flagged = isinstance(model, SmoothedMDP) and pooled_counts(model).arrivals[-1] > 0
-    return bool(flagged or len(model.terminal_contexts))
+    return has_endings(model) or bool(len(model.terminal_contexts))
 
 
 class Objective:

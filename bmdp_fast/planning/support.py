@@ -10,6 +10,7 @@ from bmdp_fast.data.alignment import recode
 from bmdp_fast.data.counts import entries_of
 from bmdp_fast.data.steps import tally
 from bmdp_fast.io.readers import as_counts
+from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.dynamics import Dynamics
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 from bmdp_fast.planning.behaviour import AVOIDED, logged_behaviour
@@ -49,7 +50,9 @@ def count_support(dynamics: Dynamics, log: Any) -> Support | None:
     known = (sources >= 0) & (actions >= 0)
     sources, actions, weights = sources[known], actions[known], weights[known]
     own = tally(sources, actions, weights, (model.n_contexts, model.n_actions))
-    pooled = tally(dynamics.groups[sources], actions, weights, (dynamics.n_groups, model.n_actions))
+    states = model.decoding if isinstance(model, BlockMDP) else dynamics.groups
+    pooled = np.empty((dynamics.n_groups, model.n_actions))
+    pooled[dynamics.groups] = tally(states[sources], actions, weights, pooled.shape)[states]
     return Support(own.astype(np.int64), pooled.astype(np.int64))
 
 

@@ -49,7 +49,8 @@ def regularity(model: BlockMDP, *, steps: int = 1) -> float:
     >>> regularity(gap), regularity(gap, steps=2)
     (inf, 3.0)
     """
-    p = np.linalg.matrix_power(check_block_mdp(model).transitions, check_integer("steps", steps))
+    check_block_mdp(model, endings=True)
+    p = np.linalg.matrix_power(model.transitions, check_integer("steps", steps))
     sizes = np.bincount(model.decoding)
     return max(
         float(sizes.max() / sizes.min()),
@@ -71,7 +72,7 @@ def separability(model: BlockMDP) -> float:
     >>> round(separability(BlockMDP([[0.8, 0.2], [0.2, 0.8]], [0, 1])), 6)
     1.2
     """
-    into = arrival_table(check_block_mdp(model).transitions)
+    into = arrival_table(check_block_mdp(model, endings=True).transitions)
     totals = into.sum(axis=1, keepdims=True)
     return float(pdist(into / totals, "cityblock").min(initial=np.inf)) if totals.all() else 0.0
 
@@ -89,7 +90,7 @@ def controllability(model: BlockMDP) -> float:
     >>> controllability(BlockMDP([np.eye(2), np.full((2, 2), 0.5)], [0, 1]))
     1.0
     """
-    p, n_states = check_block_mdp(model).transitions, model.n_states
+    p, n_states = check_block_mdp(model, endings=True).transitions, model.n_states
     if n_states <= MAX_EXACT_STATES:
         blocks = spans(2 ** (n_states - 1), 2**20 // (n_states * len(p)) + 1)
         gaps = (np.ptp(p @ sign_vectors(n_states, *block).T, axis=0) for block in blocks)

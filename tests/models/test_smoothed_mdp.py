@@ -115,9 +115,3 @@ def test_states_are_taken_by_id_and_bad_ones_are_refused():
         model.predict(["a"])
     with pytest.raises(ValueError, match="unknown id 'z'"):
         model.predict_proba(["z"], [0])
-
-
-def test_a_table_says_that_it_cannot_keep_an_ending():
-    log = bf.Episodes.from_arrays([[0, 0, 0]], terminated=True)
-    with pytest.warns(UserWarning, match="SmoothedMDP"):
-        bf.TabularMDP.from_counts(log)

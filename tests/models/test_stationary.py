@@ -65,12 +65,53 @@ def double_well(n, barrier):
     return bf.TabularMDP(sp.csr_array(chain)), np.exp(-energy) / np.exp(-energy).sum()
 
 
-@pytest.mark.parametrize("barrier", [5, 20, 40])
+@pytest.mark.parametrize("barrier", [5, 20, 40, 900])
 def test_a_very_metastable_chain_is_solved_exactly(barrier):
     model, wanted = double_well(1000, barrier)
     assert np.abs(bf.theory.stationary_distribution(model) - wanted).sum() < 1e-6
 
 
-def test_a_large_metastable_chain_warns():
-    with pytest.warns(UserWarning, match="exchange so rarely"):
-        bf.theory.stationary_distribution(double_well(2200, 17)[0])
+@pytest.mark.parametrize("barrier", [17, 30])
+def test_a_large_chain_with_a_barrier_and_no_weak_move(barrier):
+    model, wanted = double_well(3000, barrier)
+    assert np.abs(stationary_distribution(model) - wanted).sum() < 1e-5
+
+
+def linked_parts(size, links):
+    """Return well-mixed parts with even shares, whose first nodes exchange with chances `links`."""
+    rng, k = np.random.default_rng(0), len(links)
+    part = sum(sp.eye_array(size, format="csr")[rng.permutation(size)] for _ in range(3)) / 6
+    first = sp.coo_array(([1.0], ([0], [0])), shape=(size, size))
+    moves = sp.kron(sp.eye_array(k), part) + sp.kron(sp.coo_array(links), first)
+    return sp.csr_array(moves + sp.diags_array(1 - moves.sum(axis=1)))
+
+
+@pytest.mark.parametrize("link", [1e-4, 1e-6, 1e-9, 1e-40])
+def test_weakly_linked_parts_get_their_true_shares(link):
+    weights = np.array([1, 2, 3, 4])  # In a ring, a part's share is as one over its way out.
+    chain = linked_parts(600, link * np.roll(np.diag(1 / weights), 1, axis=1))
+    shares = stationary_distribution(bf.TabularMDP(chain)).reshape(4, -1)
+    assert shares.sum(axis=1) == pytest.approx(weights / 10, rel=1e-3 if link > 1e-5 else 1e-5)
+
+
+def test_links_of_very_different_weakness():
+    links = np.array([[0, 1e-8, 0], [2e-8, 0, 1e-30], [0, 1e-30, 0]])
+    shares = stationary_distribution(bf.TabularMDP(linked_parts(800, links))).reshape(3, -1)
+    assert shares.sum(axis=1) == pytest.approx([0.5, 0.25, 0.25], rel=1e-5)
+
+
+@pytest.mark.parametrize("size", [5, 2100])
+def test_a_part_that_is_left_very_rarely_divides_its_mass_rightly(size):
+    chain = linked_parts(size, np.array([[0, 1e-20, 3e-20], [0, 0, 0], [0, 0, 0]]))
+    shares = stationary_distribution(bf.TabularMDP(chain, np.arange(3 * size) == 1))
+    assert shares.reshape(3, -1).sum(axis=1) == pytest.approx([0, 0.25, 0.75])
+
+
+def test_shares_that_cannot_be_found_are_refused():
+    wells = np.eye(6)[[1, 0, 3, 2, 1, 3]]  # Each is left by two unlikely moves in a row.
+    wells[[1, 4, 3, 5], [4, 2, 5, 0]] = 1e-200
+    with pytest.raises(ValueError, match="too small for a float"):
+        stationary_distribution(bf.TabularMDP(wells))
+    pairs = sp.kron(sp.eye_array(2500), [[0, 1], [1, 0]]) + 1e-12 * sp.eye_array(5000, k=2)
+    with pytest.raises(ValueError, match="2,500 such parts"):
+        stationary_distribution(bf.TabularMDP(pairs + 1e-12 * sp.eye_array(5000, k=-2)))

@@ -26,7 +26,7 @@ class BlockMDPEnv(gymnasium.Env[Any, Any]):
     ----------
     model : BlockMDP
     rewards : array, shape (n_contexts, n_actions)
-        Mean rewards. Terminal contexts end the episode, and pay nothing.
+        Mean rewards. Terminal contexts pay nothing. They and the model's `endings` end the episode.
     episode_length : int, optional
         Truncate an episode at this many contexts, which is one more than its steps.
     noise : float
@@ -83,10 +83,12 @@ class BlockMDPEnv(gymnasium.Env[Any, Any]):
         reward = 0.0
         if self._context not in self._terminal:
             reward = self.rewards[self._context, action] + self.noise * self.np_random.normal()
+        endings = self.model.endings
+        ended = endings is not None and self.np_random.random() < endings[self._context, action]
         state = self._draw(self._transitions[action, self.model.decoding[self._context]])
         self._context = int(self._members[state][self._draw(self._emissions[state])])
         self._length += 1
-        terminated = self._context in self._terminal
+        terminated = bool(ended) or self._context in self._terminal
         truncated = not terminated and self._length >= (self.episode_length or math.inf)
         return self._context, float(reward), terminated, truncated, {"state": state}
 
