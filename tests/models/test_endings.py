@@ -99,14 +99,14 @@ def test_endings_are_stored(kind, tmp_path):
 @pytest.fixture(scope="module")
 def flagged():
     """A log with some episodes cut off, in which those that end show one and the same context."""
-    frame = MODELS["blocks"].simulate(8000, 7, random_state=0).to_frame()
+    frame = MODELS["blocks"].simulate(60_000, 7, random_state=0).to_frame()
     frame.loc[frame.terminated, "context"] = 0
     return frame
 
 
 ROUTES = {
     "table": bf.TabularMDP.from_counts,
-    "table of chunks": lambda log: bf.TabularMDP.from_counts(bf.read_counts(log, chunk_size=9999)),
+    "table of chunks": lambda log: bf.TabularMDP.from_counts(bf.read_counts(log, chunk_size=99_999)),
     "smoothed": lambda log: bf.SmoothedMDP.from_counts(log),
     "smoothed counts": lambda log: bf.SmoothedMDP.from_counts(bf.read_counts(log)),
 }
