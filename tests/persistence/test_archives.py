@@ -257,7 +257,7 @@ def test_a_damaged_file_never_loads_as_something_else(tmp_path):
 
 
 # Nothing else depends on their lengths.
-FREE = "levels history coefficients edges action_features latest roots phi psi"
+FREE = "levels history coefficients edges action_features latest roots phi psi source"
 CODES = "contexts actions sources targets decoding policy groups labels rows columns"
 
 
