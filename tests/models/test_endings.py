@@ -106,7 +106,9 @@ def flagged():
 
 ROUTES = {
     "table": bf.TabularMDP.from_counts,
-    "table of chunks": lambda log: bf.TabularMDP.from_counts(bf.read_counts(log, chunk_size=99_999)),
+    "table of chunks": lambda log: bf.TabularMDP.from_counts(
+        bf.read_counts(log, chunk_size=99_999)
+    ),
     "smoothed": lambda log: bf.SmoothedMDP.from_counts(log),
     "smoothed counts": lambda log: bf.SmoothedMDP.from_counts(bf.read_counts(log)),
 }
