@@ -88,7 +88,7 @@ class _Pools:
 
     def refresh(self) -> bool:
         """Look for libraries again, which takes milliseconds, if one may have been loaded."""
-        loaded = tuple(name in sys.modules for name in ("scipy.linalg", "sklearn"))
+        loaded = tuple(name in sys.modules for name in ("scipy.linalg", "sklearn", "torch"))
         if loaded == self.loaded:
             return False
         controller = ThreadpoolController()

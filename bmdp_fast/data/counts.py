@@ -114,7 +114,7 @@ class TransitionCounts(Labelled):
 
         `terminated` flags the rows whose transitions ended their episodes for good, and
         `terminal_contexts` has the ids that always end one.
-        Those with a value in `missing` are left out, as in `bmdp_fast.read_episodes`.
+        Those with a value in `missing` are left out, as in `Episodes.from_arrays`.
         """
         markers = Markers.of(missing)
         columns = {"context": contexts, "action": actions, "next_context": next_contexts}
@@ -125,9 +125,9 @@ class TransitionCounts(Labelled):
         ]
         if marked:
             kept = ~np.any(marked, axis=0)
-            contexts, actions, next_contexts, counts = (
-                None if column is None else pd.Series(column).to_numpy()[kept]
-                for column in (contexts, actions, next_contexts, counts)
+            contexts, actions, next_contexts, counts, terminated = (
+                column if not np.iterable(column) else pd.Series(column).to_numpy()[kept]
+                for column in (contexts, actions, next_contexts, counts, terminated)
             )
         source_ids, sources = vocabulary.encode("contexts", contexts)
         target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
@@ -136,7 +136,16 @@ class TransitionCounts(Labelled):
             "actions", np.zeros(sources.shape, np.int64) if actions is None else actions
         )
         terminal = context_ids[vocabulary.terminal_codes(context_ids, terminal_contexts)]
-        markers.check("context", context_ids, terminal)
+        if missing := markers.assuming(context_ids, terminal):
+            return cls.from_transitions(
+                contexts,
+                actions,
+                next_contexts,
+                counts,
+                terminated,
+                terminal_contexts=terminal_contexts,
+                missing=missing,
+            )
         markers.check("action", action_ids)
         return counts_from_codes(
             sources=vocabulary.lookup(context_ids, "contexts", source_ids)[sources],

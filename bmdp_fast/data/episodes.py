@@ -128,21 +128,30 @@ class Episodes(Labelled):
             The chance, in (0, 1], of each logged action. `estimate_value` uses them.
         missing : list of values, optional
             Values such as -1 that mark a context as missing, as in `bmdp_fast.read_episodes`. They
-            are padding at the end of a row, and elsewhere cut the episode.
+            are padding at the end of a row, and elsewhere cut the episode. By default a likely
+            marker is left out with a warning, and an empty list says that there are none.
         """
         steps = {
             "actions": actions,
             "rewards": rewards,
             "action_probabilities": action_probabilities,
         }
-        markers = Markers.of(missing)
+        markers, named = Markers.of(missing), terminal_contexts
         fields = episode_fields(contexts, steps, n_contexts, n_actions, terminated, markers)
         if terminal_contexts is None:
             terminal_contexts = final_contexts(fields)
         declared = vocabulary.terminal_codes(fields["context_ids"], terminal_contexts)
         added = fields.pop("terminal_contexts", [])
         terminal = [*fields["context_ids"][declared], *added]
-        markers.check("context", fields["context_ids"], terminal)
+        if missing := markers.assuming(fields["context_ids"], terminal):
+            return cls.from_arrays(
+                contexts,
+                **steps,
+                n_actions=n_actions,
+                terminal_contexts=named,
+                terminated=terminated,
+                missing=missing,
+            )
         markers.check("action", fields.get("action_ids", np.zeros(1, np.int64)))
         return episodes_from_codes(**fields, terminal_contexts=terminal)
 

@@ -5,6 +5,8 @@ it is stored without a pickle, and torch's global random state is never used.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +15,7 @@ import numpy as np
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.progress import progress_bar
-from bmdp_fast._support.threads import spans
+from bmdp_fast._support.threads import single_threaded, spans
 from bmdp_fast.encoding.canonical import Map
 from bmdp_fast.encoding.pairs import Pairs
 
@@ -70,12 +72,22 @@ def _forward(weights: Any, shape: Shape, inputs: Floats) -> Any:
     return values
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Hold torch to one thread. It must have set up its pool first, which it does at first use."""
+    require("torch", "torch").get_num_threads()
+    with single_threaded():
+        yield
+
+
+@_on_one_thread()
 def run(weights: Floats, shape: Shape, inputs: Floats, device: str) -> Floats:
     """Return the network's outputs for standardised observations."""
     on_device = require("torch", "torch").tensor(weights, device=device)
     return _forward(on_device, shape, inputs).cpu().numpy()
 
 
+@_on_one_thread()
 def train(
     inputs: Map, shape: Shape, pairs: Pairs, device: str, progress: bool, rng: np.random.Generator
 ) -> Floats:

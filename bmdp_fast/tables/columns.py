@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -244,6 +245,8 @@ class Schema:
             if wanted is not None:
                 found[role] = list(chain.from_iterable(_positions(header, _listed(wanted))))
         taken = {at for positions in found.values() for at in positions}
+        if "T" in header and any(map(is_time, header)):  # Beside a time, it is a temperature.
+            taken.add(list(header).index("T"))
         for role, groups in self.usual.items():
             if role in self.chosen:
                 continue
@@ -405,11 +408,15 @@ def _feature_columns(header: Sequence[Any], origin: str) -> dict[str, int]:
     indexed = len(header) > 1 and is_index(header[0]) and plain(header[1]) in known - {"a", "s"}
     first = int(indexed)
     names = {f"feature {name}": at for at, name in enumerate(header) if at > first and name != ""}
-    if not names or len(names) != sum(name != "" for name in header[first + 1 :]):
+    if not names:
         raise ValueError(
-            f"{origin} must have a column of ids and then features with distinct names, "
-            f"got {list(header)!r:.300}."
+            f"{origin} must have a column of ids and then features, got {list(header)!r:.300}."
         )
+    for name, times in Counter(name for name in header[first + 1 :] if name != "").items():
+        if times > 1:
+            raise ValueError(
+                f"{origin} has {times} columns named {name!r}. Give each its own name."
+            )
     return {"id": first, **names}
 
 

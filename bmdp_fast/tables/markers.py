@@ -1,11 +1,13 @@
 """Values such as NA and -999, which stand in a column but say that its value is missing.
 
 Only the author of a log knows whether -1 is a context. So such a value is left out if the caller
-declares it, kept if the caller declares that there are none, and refused otherwise. The decision
-rests on all the distinct ids of a role, and so does not depend on how a file is cut into chunks.
+declares it, kept if the caller declares that there are none, and otherwise refused in a table and
+left out of an array. The decision rests on all the distinct ids of a role, and so does not depend
+on how a file is cut into chunks.
 """
 
 import re
+import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -72,32 +74,49 @@ class Markers:
             flags = np.isin(values, [mark for mark in marks if isinstance(mark, int | float)])
         return flags | pd.isna(values) if any(map(pd.isna, marks)) else flags
 
-    def check(self, role: str, ids: Array, terminal: Any = ()) -> None:
-        """Refuse a vocabulary of integers with a likely marker. A `terminal` number is none."""
+    def likely(self, role: str, ids: Array, terminal: Any = ()) -> list[Any]:
+        """Return the likely markers in a vocabulary of integers. A `terminal` number is none."""
         if self.trusts(role):
-            return
+            return []
         if ids.dtype == object:
             words = []
             for text in ids.tolist():
                 if text.lower() in MISSING_MARKS or _is_marker_word(text):
                     words.append(text)
                 elif text != END and as_integers([text]) is None:
-                    return
-            if words and len(words) + (END in ids[-1:]) < len(ids):
-                self.refuse(role, words, "among integers")
-            return
-        ids = np.setdiff1d(ids, terminal) if len(terminal) and ids[:1] < 0 else ids
+                    return []
+            return words if len(words) + (END in ids[-1:]) < len(ids) else []
+        ids = np.setdiff1d(ids, terminal) if len(terminal) and ids[0] < 0 else ids
         negative = ids[: np.searchsorted(ids, 0)].tolist()
         if not negative or len(negative) == len(ids):
-            return
+            return []
         # Among other negative ids, only a number far below them all stands out.
         if not all(number in _NUMBERS for number in negative):
-            negative = [negative[0]] * (negative[0] in _NUMBERS[2:] and negative[0] < _FAR * ids[1])
+            return [negative[0]] * bool(negative[0] in _NUMBERS[2:] and ids[0] < _FAR * ids[1])
         # -1 is a usual move, and the -1, 0 and 1 of a sign or a spin are all states.
         if role == "action" or ids[-1] <= 1 or self.values(role):
-            negative = [number for number in negative if number != -1]
-        if negative:
-            self.refuse(role, negative, "far from its other ids")
+            return [number for number in negative if number != -1]
+        return negative
+
+    def check(self, role: str, ids: Array, terminal: Any = ()) -> None:
+        """Refuse the `likely` markers."""
+        if found := self.likely(role, ids, terminal):
+            where = "among integers" if ids.dtype == object else "far from its other ids"
+            self.refuse(role, found, where)
+
+    def assuming(self, context_ids: Array, terminal: Any) -> dict[str, Any] | None:
+        """Return a `missing` that has the likely markers among an array's contexts, if any.
+
+        In an array they are nearly always padding, or the noise label of a clustering.
+        """
+        if not (found := self.likely("context", context_ids, terminal)):
+            return None
+        warnings.warn(
+            f"The contexts {found} are taken to mark what is missing, and are left out. Pass "
+            f"missing={found} if they do, or missing=[] if they are ids.",
+            stacklevel=3,
+        )
+        return {**self.declared, "context": [*self.values("context"), *found]}
 
     def check_amounts(self, role: str, numbers: Floats) -> None:
         """Refuse rewards whose only negative value is a marker such as -999."""

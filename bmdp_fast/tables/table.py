@@ -353,7 +353,8 @@ class Table:
             column = column.compact()
             try:
                 texts = [str(value) for value in column.values]
-                values = parse_numbers(role, texts, semicolons=self.semicolons, problem=problem)
+                name = role if role.startswith("feature ") else role_of(role)
+                values = parse_numbers(name, texts, semicolons=self.semicolons, problem=problem)
             except CellError as error:
                 self.refuse(np.argmax(column.codes == error.position), error.problem)
         if values.dtype.kind not in "iufb":

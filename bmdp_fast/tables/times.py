@@ -40,6 +40,8 @@ def read_times(table: Table, episodes: Ints) -> Array | None:
     texts, codes = pd.Series(column.values, dtype=object).astype(str), column.codes
     for row in np.flatnonzero((texts.str.len() > _MAX_LENGTH).to_numpy()[codes])[:1]:
         table.refuse(row, f"the step {texts[codes[row]]!r:.40} {NO_STEP}")
+    if "step 2" in table:  # Beside a date, 18.00.00 is a time.
+        texts = texts.str.replace(r"^(\d\d?)\.(\d\d)\.(\d\d)$", r"\1:\2:\3", regex=True)
     if re.match(_TIME_OF_DAY, texts[0]) and "step 2" not in table:
         return _read_clock(table, texts, codes, episodes)
     if _CLOCK.match(texts[0]) and "step 2" in table:

@@ -42,15 +42,16 @@ def test_rows_of_no_episode_are_not_an_episode(file):
 def test_markers_in_arrays():
     contexts = np.array([[0, 2, -1, 3, 0], [2, 3, -1, -1, -1]])
     actions, rewards = np.array([[5, 6, 7, 8], [9, -1, -1, -1]]), np.arange(8).reshape(2, 4)
-    with pytest.raises(ValueError, match="context has -1"):
-        bf.Episodes.from_arrays(contexts)
+    with pytest.warns(UserWarning, match=r"contexts \[-1\] .* are left out"):
+        assert paths(bf.Episodes.from_arrays(contexts)) == [[0, 2], [3, 0], [2, 3]]
+    assert paths(bf.Episodes.from_arrays(contexts, missing=[])) == contexts.tolist()
     log = bf.Episodes.from_arrays(contexts, actions, rewards, terminated=True, missing=[-1])
     assert (paths(log), log.terminated.tolist()) == ([[0, 2], [3, 0], [2, 3]], [False, True, True])
     assert (log.action_ids.tolist(), log.rewards.tolist()) == ([5, 8, 9], [0, 3, 4])
     columns = [0, -1, 2], None, [2, 2, -1]
-    with pytest.raises(ValueError, match="context has -1"):
-        bf.TransitionCounts.from_transitions(*columns)
-    counts = bf.TransitionCounts.from_transitions(*columns, [4, 5, 6], missing=[-1])
+    with pytest.warns(UserWarning, match="left out"):
+        assert bf.TransitionCounts.from_transitions(*columns).n_transitions == 1
+    counts = bf.TransitionCounts.from_transitions(*columns, [4, 5, 6], [0, 1, 1], missing=[-1])
     assert counts.to_frame().to_numpy().tolist() == [[0, 0, 2, 4]]
 
 

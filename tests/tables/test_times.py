@@ -117,3 +117,8 @@ def test_office_hours_of_two_days_are_not_interleaved(read):
     rows = [f"1,a,{hour}:00" for hour in [*range(9, 18), *range(9, 18)]]
     with pytest.raises(ValueError, match="line 11: the time goes from 17:00 to 9:00"):
         read("case,activity,time", *rows)
+
+
+def test_times_with_points_beside_a_date_and_a_temperature(read):
+    rows = "1,b,13/03/2004,09.00.00,1", "1,a,12/03/2004,18.00.00,2"
+    assert read("case,activity,Date,Time,T", *rows) == "ab"
