@@ -96,7 +96,7 @@ class TransitionCounts(Labelled):
         last = episodes.offsets[ended + 1] - 1
         actions = 0 * last if episodes.actions is None else episodes.actions[last - ended - 1]
         sources, targets = episodes.contexts[last - 1], episodes.contexts[last]
-        return with_endings(counts, Entries(sources, actions, targets, np.ones_like(last)))
+        return with_marked_endings(counts, Entries(sources, actions, targets, np.ones_like(last)))
 
     @classmethod
     def from_transitions(
@@ -234,7 +234,7 @@ class TransitionCounts(Labelled):
 
         def part(stacked: sp.csr_array, starts: Ints, endings: Ints) -> TransitionCounts:
             counts = counts_from_stacked(stacked, starts, *ids, self.terminal_contexts)
-            return with_endings(counts, ended._replace(counts=endings))
+            return with_marked_endings(counts, ended._replace(counts=endings))
 
         return (
             part(train, starts - test_starts, ended.counts - test_endings),
@@ -276,7 +276,7 @@ class TransitionCounts(Labelled):
         ]
         total = counts_from_stacked(ours + theirs, our_starts + their_starts, *ids, terminal)
         first, second = (_recoded(all_endings(part), part, total) for part in (self, other))
-        return with_endings(total, first.joined(second))
+        return with_marked_endings(total, first.joined(second))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TransitionCounts):
@@ -369,10 +369,10 @@ def counts_from_codes(
         return result
     flags = check_codes("terminated", terminated, 2).astype(bool)
     check_shape("terminated", flags, (sources.size,), meaning="as long as contexts")
-    return with_endings(result, Entries(sources, actions, targets, tallies).take(flags))
+    return with_marked_endings(result, Entries(sources, actions, targets, tallies).take(flags))
 
 
-def with_endings(counts: TransitionCounts, ended: Entries) -> TransitionCounts:
+def with_marked_endings(counts: TransitionCounts, ended: Entries) -> TransitionCounts:
     """Return counts in which `ended`, which are some of their transitions, ended their episodes.
 
     Reaching a terminal context always does, so such transitions need no mark and get none.
@@ -399,7 +399,7 @@ def with_terminal_contexts(counts: TransitionCounts, terminal_contexts: Any) -> 
     """Return counts with other terminal contexts."""
     codes = _check_terminals(edges_of(counts), counts.context_ids, terminal_contexts)
     result = replaced(counts, terminal_contexts=counts.context_ids[codes])
-    return with_endings(result, marked_endings(counts))
+    return with_marked_endings(result, marked_endings(counts))
 
 
 def edges_of(counts: TransitionCounts) -> Edges:

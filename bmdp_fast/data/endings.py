@@ -16,7 +16,7 @@ from bmdp_fast.data.counts import (
     all_endings,
     edges_of,
     marked_endings,
-    with_endings,
+    with_marked_endings,
     with_terminal_contexts,
 )
 from bmdp_fast.data.episodes import Episodes, revised
@@ -54,11 +54,17 @@ def open_visits(starts: Ints, departures: Array, arrivals: Array, ended: Entries
 
 def dead_codes(visits: Array, departures: Array, terminal: Ints) -> Ints:
     """Return the codes of the dead ends, from each context's `open_visits` and departures."""
-    codes = np.delete(np.arange(len(visits)), terminal)
-    visits, departures = visits[codes], departures[codes]
-    cut_off = np.maximum(visits - departures, 0).sum() / max(visits.sum(), 1)
+    visits, departures = (np.delete(each, terminal) for each in (visits, departures))
     unleft = np.flatnonzero(departures == 0)
-    return codes[unleft[cut_off ** visits[unleft] < BY_CHANCE / max(len(codes), 1)]]
+    n_stops, n_visits, rare = np.maximum(visits - departures, 0).sum(), visits.sum(), visits[unleft]
+    dead = np.zeros(len(unleft), dtype=bool)
+    # The episodes that a dead end explains were not cut off, which may show up rarer ones.
+    while True:
+        explained = rare[dead].sum()
+        cut_off = (n_stops - explained) / max(n_visits - explained, 1)
+        if not (found := ~dead & (cut_off**rare * len(visits) < BY_CHANCE)).any():
+            return np.delete(np.arange(len(visits) + len(terminal)), terminal)[unleft[dead]]
+        dead |= found
 
 
 def with_dead_ends(log: Log) -> Log:
@@ -79,7 +85,9 @@ def ending_at_dead_ends(counts: TransitionCounts, most_terminal: int) -> Transit
     if not len(found := dead_ends(counts)):
         return counts
     declared = with_terminal_contexts(counts, [*counts.terminal_contexts, *found])
-    return declared if len(found) <= most_terminal else with_endings(counts, all_endings(declared))
+    if len(found) <= most_terminal:
+        return declared
+    return with_marked_endings(counts, all_endings(declared))
 
 
 def _departures(log: Episodes | TransitionCounts) -> Array:

@@ -121,7 +121,12 @@ def are_loose(table: Table) -> bool:
 
 
 def _tally_loose(table: Table, gaps: str) -> Tally:
-    table = table.take(~table.missing("next_context"))
+    for row in np.flatnonzero(table.missing("next_context"))[:1]:
+        table.refuse(
+            row,
+            "these episodes ended, but the next context is missing. Fill it in with an id of its "
+            "own, such as 'end' or -1.",
+        )
     if not len(table):
         return Tally(None, (table,))
     context_ids, codes = table.ids("context", "next_context")

@@ -102,3 +102,15 @@ def test_episodes_that_are_only_cut_off_show_no_dead_end(length):
     log = model.simulate(20_000 // length, length, random_state=0)
     assert not len(dead_ends(log))
     assert not len(dead_ends(Counts.from_episodes(log)))
+
+
+def test_a_common_dead_end_shows_up_a_rare_one():
+    pages = [["a", "b", "gone"]] * 500 + [["a", "b", "refund"]] * 5
+    assert dead_ends(bf.Episodes.from_arrays(pages)).tolist() == ["gone", "refund"]
+    assert dead_ends(bf.Episodes.from_arrays(pages + [["a", "b"]] * 500)).tolist() == ["gone"]
+
+
+def test_counted_endings_that_lead_nowhere_are_not_dropped():
+    table = {"context": ["a", "a"], "action": 0, "next_context": ["a", None], "count": [8, 2]}
+    with pytest.raises(ValueError, match="next context is missing"):
+        bf.read_counts(pd.DataFrame(table).assign(terminated=[False, True]))
