@@ -21,7 +21,7 @@ For logs and models:
 For decoding:
 
 - `sweeps` moves contexts between states, one at a time.
-- `propagation` does one sweep of belief propagation.
+- `propagation` does one sweep of belief propagation, and `beliefs` does it in shards.
 - `merging` merges the states that are most alike.
 - `flows` sums over the flows between states.
 - `mixing` multiplies a graph's counts by vectors, each under its own mix of the actions.
@@ -45,6 +45,7 @@ For theory:
 __all__ = [
     "admm",
     "als",
+    "beliefs",
     "clustering",
     "concentration",
     "counting",

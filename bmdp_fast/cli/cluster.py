@@ -19,6 +19,7 @@ def decode_on_cluster(
     options = log_options(args)
     refused = {
         "--plot": args.plot,
+        "--context-features": args.context_features,
         "--method spectral": wanted.method == "spectral",
         "--lingering yes": wanted.lingering is True,
         "--lag": options.pop("lag") != 1,

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_log_arguments(parser)
     add = parser.add_argument
     add("--states", metavar="S", type=states_argument, default="auto", help="(default: auto)")
+    add("--context-features", metavar="FILE", help="a table of an id and its features")
     add("--method", choices=("auto", "spectral"), default="auto", help="spectral is the paper's")
     add("--max-states", metavar="S", type=int, default=64, help="for auto (default: 64)")
     add("--lingering", choices=LINGERING, default="auto", help="let contexts stay put by chance")
@@ -36,14 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Decode, write the labels and print a summary."""
     import bmdp_fast as bf
-    from bmdp_fast.decoding.check import describe_states, format_scores, format_states
+    from bmdp_fast.decoding.check import format_scores
+    from bmdp_fast.decoding.description import format_states
     from bmdp_fast.encoding.temporal import describe_encoder
+    from bmdp_fast.io.readers import read_feature_table
     from bmdp_fast.io.writers import write_table
 
     if args.plot and args.no_check:
         raise ValueError("--plot draws the model check, so leave out --no-check.")
+    features = args.context_features
     decoder = bf.LatentStateDecoder(
         args.states,
+        context_features=features and read_feature_table(features, encoding=args.encoding),
         method=args.method,
         effort=args.effort,
         max_states=args.max_states,
@@ -56,17 +61,19 @@ def run(args: argparse.Namespace) -> None:
     log, sources = (None, None) if args.scheduler else read_log_counts(args)
     encoder = None
     if isinstance(log, bf.Trajectories):
+        if features:
+            raise ValueError(f"--context-features needs ids, but {args.log} is read as vectors.")
         encoder = bf.TemporalEncoder(progress=args.progress, random_state=args.seed).fit(log)
         log = encoder.encode(log)
         print(describe_encoder(encoder))
     elif args.save_encoder:
         raise ValueError(f"--save-encoder needs vectors, but {args.log} is read as ids.")
     decoder = decode_on_cluster(decoder, args) if log is None else decoder.fit(log)
-    labels = shown = decoder.to_frame()
+    labels, shown = decoder.to_frame(), decoder
     summarised = args.states == "auto" and _n_free(decoder) > MAX_LISTED
     if summarised:
-        shown = decoder.coarsen(SUMMARY_STATES).to_frame()
-        labels["group"] = shown.state
+        shown = decoder.coarsen(SUMMARY_STATES)
+        labels["group"], labels["group_name"] = shown.labels_, shown.to_frame()["name"]
     if encoder is not None:  # Codes mean nothing alone, so each observation gets a row.
         rows = log.to_frame()[["episode", "step", "context"]]
         if sources is not None:
@@ -84,7 +91,7 @@ def run(args: argparse.Namespace) -> None:
             f"\nMerged into {SUMMARY_STATES} states, the file's column 'group', they keep "
             f"{explained:.0%} of what they explain:"
         )
-    print(f"\n{format_states(describe_states(shown))}\n", flush=True)
+    print(f"\n{format_states(shown.describe())}\n", flush=True)
     if args.no_check or log is None:
         return
     try:
@@ -104,6 +111,8 @@ def _n_free(decoder: Any) -> int:
 
 
 def _summary(decoder: Any, args: argparse.Namespace) -> str:
+    from bmdp_fast.decoding.description import describe_certainty
+
     counts = decoder.counts_
     states = f"States: {_n_free(decoder)}"
     if args.states == "auto":
@@ -114,8 +123,7 @@ def _summary(decoder: Any, args: argparse.Namespace) -> str:
     lines = [
         f"Transitions: {counts.n_transitions:,}. Contexts: {counts.n_contexts:,}. "
         f"Actions: {counts.n_actions}.",
-        f"{states}. If the block model holds, about {decoder.expected_error_:.1%} of the contexts "
-        "are mislabelled.",
+        f"{states}. {describe_certainty(decoder)}",
     ]
     if decoder.stay_probabilities_.any():
         visits = decoder.to_frame().visits

@@ -2,6 +2,7 @@
 
 - `episodes` has `Episodes`, a log of discrete contexts, and the random draws that split one.
 - `trajectories` has `Trajectories`, a log of vectors or images.
+- `embedded` is the array in which an encoder hands a log to the next step of a pipeline.
 - `counts` has `TransitionCounts`, and `edges` counts a log into its sparse arrays.
 - `endings` finds the contexts that end every episode, though the log does not say so.
 - `labelled` is the base of every value that has context and action ids.
@@ -16,6 +17,7 @@ __all__ = [
     "copies",
     "counts",
     "edges",
+    "embedded",
     "endings",
     "episodes",
     "labelled",

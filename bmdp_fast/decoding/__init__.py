@@ -5,9 +5,10 @@ which takes one request from counts to labels and posteriors. `graphs` holds the
 algorithms read them, in one process or in shards, and `search` looks for the labels with most
 evidence. `spectral` is the decoding paper's own method, stage by stage.
 
-`lingering` sets aside the steps in which a context merely stays put, and `warm` works from labels
-that are already known. `estimation` turns labels into a model, `check` says how well that model
-suits the log, and `matching` compares two labellings.
+`inputs` reads what the decoder is given. `lingering` sets aside the steps in which a context merely
+stays put, and `warm` works from labels that are already known. `estimation` turns labels into a
+model, `check` says how well that model suits the log, and `scoring` how likely each step of a log
+is. `description` names the states and says where they lead, and `matching` compares two labellings.
 """
 
-__all__ = ["check", "decoder", "graphs", "lingering", "matching", "spectral", "warm"]
+__all__ = ["check", "decoder", "description", "graphs", "lingering", "matching", "spectral", "warm"]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, entries_of
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.decoding import estimation
+from bmdp_fast.decoding.description import format_states
 from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.lingering import MIN_EXCESS
 from bmdp_fast.decoding.search.starts import joint_matrix
@@ -25,7 +25,6 @@ MAX_SPECTRUM_TRANSITIONS = 2_000_000  # Larger logs are thinned to this for the 
 MAX_SCORED = 50_000  # Held-out transitions; they tell models apart to a few thousandths of a nat.
 MAX_TUNED = 5_000  # Distinct transitions that tune the tables, which have only a few weights.
 MAX_SINGULAR_VALUES = 40  # More cannot be told apart in the picture.
-TYPICAL = 6  # Contexts that are listed for each state, which fill a line.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +38,7 @@ class ModelCheck:
         (smoothed towards one state) and the "table backing off to blocks". Where the decoder models
         lingering, so does the block model.
     states : DataFrame
-        Each state's number of contexts, share of the visits and most typical contexts.
+        As from `LatentStateDecoder.describe`.
     repeats : (float, float)
         The share of transitions that stay in their context, and the share that the model expects.
     singular_values : array
@@ -103,7 +102,7 @@ class ModelCheck:
 
 
 def check_model(
-    decoded: pd.DataFrame,
+    states: pd.DataFrame,
     model: BlockMDP,
     train: TransitionCounts,
     test: TransitionCounts,
@@ -112,7 +111,7 @@ def check_model(
     *,
     lingering: Callable[[Ints, Ints, Ints], Floats] | None = None,
 ) -> ModelCheck:
-    """Score `model`, which was fitted on `train`, and describe the decoding of all the `counts`.
+    """Score `model`, which was fitted on `train`. `states` describes a fit to all the `counts`.
 
     `lingering` gives the probabilities of transitions under a model with stays, if there is one.
     """
@@ -126,7 +125,7 @@ def check_model(
         logs = np.log(lingering(sources, actions, targets))
         likelihoods["block model"] = np.average(logs, weights=weights)
     repeats = float(seen), float(expected)
-    return ModelCheck(likelihoods, describe_states(decoded), repeats, counts, draw_seed(rng))
+    return ModelCheck(likelihoods, states, repeats, counts, draw_seed(rng))
 
 
 def _at_most(counts: TransitionCounts, size: int, rng: np.random.Generator) -> TransitionCounts:
@@ -147,45 +146,6 @@ def format_scores(check: ModelCheck) -> str:
             f"{expected:.0%}. To model that, fit with lingering=True (--lingering yes)."
         )
     return "\n".join(lines)
-
-
-def format_states(states: pd.DataFrame) -> str:
-    """Return the table of `describe_states` as text."""
-    lines = [
-        f"{state:5d}  {count:8d}  {share:6.1%}  {', '.join(map(str, typical))}"
-        for state, count, share, typical in states.itertuples()
-    ]
-    return "\n".join(["State  Contexts  Visits  Most typical", *lines])
-
-
-def describe_fit(decoder: Any) -> str:
-    """Say how many states a fitted decoder found, and how sure it is of them."""
-    n_terminal = len(decoder.model_.terminal_contexts)
-    text = f"States: {decoder.n_states_ - n_terminal}"
-    if decoder.n_states == "auto" and decoder.n_states_ - n_terminal >= decoder.max_states:
-        text += " (the most tried)"
-    text += f", and {n_terminal} terminal." if n_terminal else "."
-    if not decoder.has_structure_:
-        return f"{text} No latent structure was found."
-    return (
-        f"{text} If the block model holds, about {decoder.expected_error_:.1%} of the contexts "
-        "are mislabelled."
-    )
-
-
-def describe_states(decoded: pd.DataFrame) -> pd.DataFrame:
-    """Return a row per state, from the frame of a decoder."""
-    decoded = decoded[decoded.state >= 0]
-    ranked = decoded.assign(weight=decoded.visits * decoded.probability)
-    ranked = ranked.sort_values("weight", ascending=False, kind="stable")
-    groups = ranked.groupby("state")
-    return pd.DataFrame(
-        {
-            "contexts": groups.size(),
-            "visits": groups.visits.sum() / decoded.visits.sum(),
-            "typical": groups.head(TYPICAL).groupby("state").context.agg(list),
-        }
-    )
 
 
 def _likelihoods(model: BlockMDP, train: TransitionCounts, test: TransitionCounts) -> pd.Series:

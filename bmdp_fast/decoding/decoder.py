@@ -3,15 +3,15 @@
 import copy
 import math
 import warnings
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator, TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import (
     check_choice,
     check_integer,
@@ -23,9 +23,11 @@ from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded, threads_for
 from bmdp_fast._support.warnings import NoStructureWarning
 from bmdp_fast.data.alignment import known_entries
+from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.splitting import split_counts
-from bmdp_fast.decoding import estimation, spectral, warm
-from bmdp_fast.decoding.check import ModelCheck, check_model, describe_fit, describe_states
+from bmdp_fast.decoding import description, estimation, inputs, scoring, spectral, warm
+from bmdp_fast.decoding.check import ModelCheck, check_model
 from bmdp_fast.decoding.fitting import Request, decode
 from bmdp_fast.decoding.graphs.contexts import Contexts, Counted, most_states
 from bmdp_fast.decoding.graphs.graph import THREADED_EDGES, Graph, count_free
@@ -43,13 +45,14 @@ from bmdp_fast.decoding.search.loop import SearchBudget
 from bmdp_fast.io.readers import as_counts
 from bmdp_fast.linalg.svd import SOLVERS
 from bmdp_fast.models.block_mdp import BlockMDP
-from bmdp_fast.tables.ids import lookup_asked, preview
+from bmdp_fast.models.smoothed_mdp import MAX_CELLS, SmoothedMDP, step_probabilities
+from bmdp_fast.tables.ids import as_contexts, lookup_known, preview
 
 CLOSE_ENOUGH = 0.99  # The check's refit stops at this share of the decoder's own log-likelihood.
 MANY_ACTIONS = 16  # Beyond these, an action's effect is too hard to guess for a start.
 
 
-class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
+class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Recover the latent state behind each context, and estimate the Block MDP.
 
     Parameters
@@ -57,6 +60,10 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     n_states : int or "auto"
         The number of states, not counting terminal ones. "auto" keeps the number with the most
         evidence.
+    context_features : array or DataFrame, optional
+        A frame with a row for each id, or an array whose row i belongs to id i. A frame may have
+        columns of text, and missing values. States are then found even where ids hardly recur, and
+        an id that has features needs no transition.
     method : {"auto", "spectral"}
         "auto" maximises the likelihood and refines it by belief propagation. "spectral" is the
         decoding paper's Algorithms 1 and 2.
@@ -84,14 +91,21 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     Attributes
     ----------
     contexts_ : (n,) array
-        The ids, sorted.
+        The ids of the log and of `context_features`, sorted.
     labels_ : (n,) array
-        The state of each context, or -1 for one in no transition. After a cold fit, states are
-        numbered by falling visits, with terminal ones last.
+        The state of each context, or -1 for one with no transition and no features. After a cold
+        fit, states are numbered by falling visits, with terminal ones last.
+    state_names_ : (n_states,) array
+        Made of each state's typical contexts or features, unless set by `rename_states`.
     posteriors_ : (n, n_states) float32 array
+        They allow for the other groupings of the contexts that fit about as well.
     expected_error_ : float
-        Mean of one minus the largest posterior, over the contexts whose label is not -1. With
+        Mean of one minus the largest posterior, over the contexts in a transition. With
         ``n_states="auto"`` it also allows for the other numbers of states that the data support.
+    n_groupings_ : int
+        The groupings whose posteriors were averaged. It is 1 where the data show only one.
+    n_copies_ : int
+        Episodes that were left out, as copies that chance cannot explain.
     n_states_ : int
         Terminal states included.
     has_structure_ : bool
@@ -102,7 +116,7 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     stay_probabilities_ : (n,) array
         Each context's chance of staying put. They are zero unless lingering is modelled.
     counts_ : TransitionCounts
-        All the data seen. A fit on a cluster keeps only their ids and totals.
+        All the data seen, less the copies. A fit on a cluster keeps only their ids and totals.
     selection_ : DataFrame
         For each `n_states` tried, the `log_likelihood` per transition and the `evidence` in nats,
         both above those of one state.
@@ -125,13 +139,14 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     >>> decoder.score(later) > -np.log(300).item()
     True
     >>> decoder.partial_fit(later).to_frame().columns.tolist()
-    ['context', 'state', 'probability', 'visits']
+    ['context', 'state', 'probability', 'visits', 'name']
     """
 
     def __init__(
         self,
         n_states: int | str = "auto",
         *,
+        context_features: Any = None,
         method: str = "auto",
         effort: float = 1.0,
         max_states: int = 64,
@@ -144,6 +159,7 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         n_jobs: int | None = 1,
     ) -> None:
         self.n_states = n_states
+        self.context_features = context_features
         self.method = method
         self.effort = effort
         self.max_states = max_states
@@ -157,32 +173,58 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
 
     @single_threaded()
     def fit(self, X: Any, y: None = None, *, init: Any = None) -> Self:
-        """Decode `X`: Episodes, TransitionCounts or a frame. `y` is ignored.
+        """Decode `X`: Episodes, TransitionCounts, a frame or a list of sequences. `y` is ignored.
 
         `init` gives labels to start from, as a Series or dict by id or as an array in the order of
         the sorted ids. Contexts may be left out or marked -1. States then keep their numbers.
         """
-        return self._warn(self._fit(X, check_parameters(self), init))
+        return self._warn(self._fit(X, check_parameters(self), init, restarts=init is None))
 
     @single_threaded()
     def partial_fit(self, X: Any, y: None = None) -> Self:
         """Add data, which may bring new contexts and actions, and update from the present labels.
 
-        States keep their numbers. Until structure has been found, all the data are fitted afresh.
+        States keep their numbers and the names that they were given. Until structure has been
+        found, all the data are fitted afresh.
         """
         if not hasattr(self, "counts_"):
             return self.fit(X)
         check_parameters(self)
         counts = whole_counts(self.counts_, "partial_fit", "Decode the old and new data together.")
-        counts += as_counts(X, n_jobs=self.n_jobs)
-        if not self.has_structure_:
-            return self.fit(counts)
-        n_states = self._n_free
-        init = pd.Series(self.labels_, index=self.contexts_)
-        return self._warn(self._fit(counts, n_states, init.where(init < n_states, -1)))
+        log, n_copies = inputs.without_copies(inputs.as_log(X))
+        counts, n_copies = counts + as_counts(log, n_jobs=self.n_jobs), n_copies + self.n_copies_
+        if self.has_structure_:
+            n_states, labels = self._n_free, pd.Series(self.labels_, index=self.contexts_)
+            names, terminal = self._names, self.counts_.terminal_contexts
+            init = labels.where(labels < n_states, -1)
+            findings = self._fit(counts, n_states, init, restarts=self.n_groupings_ > 1)
+            self._names[:n_states] = names[:n_states]
+            states = self.predict(terminal)
+            self._names[states[states >= n_states]] = names[n_states:][states >= n_states]
+        else:
+            findings = self._fit(counts, check_parameters(self), None, restarts=True)
+        self.n_copies_: int = n_copies
+        return self._warn(findings)
+
+    def _read(
+        self, data: Any
+    ) -> tuple[inputs.Log, TransitionCounts, inputs.FeatureTable | None, int]:
+        """Return the log without its copies, its counts, the features, and the number of copies."""
+        log, n_copies = inputs.without_copies(inputs.as_log(data))
+        counts = as_counts(log, n_jobs=self.n_jobs)
+        if self.context_features is None:
+            return log, counts, None, n_copies
+        features = inputs.read_features(self.context_features, counts)
+        return log, inputs.with_ids(counts, features.ids), features, n_copies
 
     def _fit(
-        self, data: Any, n_states: int | None, init: Any, enough: float = math.inf
+        self,
+        data: Any,
+        n_states: int | None,
+        init: Any,
+        *,
+        restarts: bool = False,
+        enough: float = math.inf,
     ) -> list[Warning]:
         """Set the fitted attributes, and return the findings."""
         n_threads = count_threads(self.n_jobs)
@@ -190,11 +232,12 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         rng = np.random.default_rng(as_generator(self.random_state).integers(2**63))
         graph: AnyGraph
         if isinstance(data, ShardedGraph):
-            graph = data
+            graph, features, rows, n_copies = data, None, None, 0
         else:
-            counts = training = as_counts(data, n_jobs=n_threads)
+            log, counts, features, n_copies = self._read(data)
+            training, rows = counts, None if features is None else features.rows_of(counts)
             if self.split_samples:
-                training, held_out = split_counts(data, counts, 0.5, rng)
+                training, held_out = _split(log, counts, 0.5, rng)
             graph = Graph(training, n_threads)
         n_threads = threads_for(n_threads, graph.n_edges, THREADED_EDGES)
         given = None if init is None else warm.given_states(graph, init)
@@ -210,7 +253,9 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
             lingering = bool(lingering)  # The paper has no such model, so it must be asked for.
 
         with progress_bar(self.progress, "Decoding", unit="sweeps") as advance:
-            request = Request(n_states, int(self.max_states), self.method, lingering, given)
+            request = Request(
+                n_states, int(self.max_states), self.method, lingering, given, restarts, rows
+            )
             budget = SearchBudget(
                 float(self.effort),
                 float(self.memory_limit),
@@ -221,12 +266,26 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
             found = graph.run(decode, advance, request, budget, rng)
         kept = graph.kept(found.labels, graph.first + found.posteriors.shape[1])
         source = Graph(held_out, n_threads) if self.split_samples else kept
-        self._set_states(graph, source, found.labels, found.posteriors, found.lingers, n_threads)
+        labels, described = found.labels, graph.free[:0]
+        if features is not None and found.structured:
+            described = estimation.unvisited(graph)
+            labels[described] = graph.first + found.posteriors[described].argmax(axis=1)
+        self._set_states(
+            graph, source, labels, found.posteriors, described, found.lingers, n_threads
+        )
         self.counts_: Any = counts if self.split_samples else kept.counts
         self.contexts_ = self.counts_.context_ids
         self.has_structure_, self.expected_error_ = bool(found.structured), found.expected_error
         self.converged_, self.n_iter_ = bool(found.converged), found.n_iter
-        self.selection_ = found.selection
+        self.selection_, self.n_groupings_, self.n_copies_ = (
+            found.selection,
+            found.n_groupings,
+            n_copies,
+        )
+        if features is not None and rows is not None and found.structured:
+            self._names[: self._n_free] = description.names_by_features(
+                features, rows, self.contexts_, found.posteriors, self.labels_, graph.visits
+            )
         return self._cautions(n_states, found.n_surplus)
 
     def _set_states(
@@ -235,20 +294,30 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         source: Graph | Groups,
         labels: Ints,
         posteriors: Floats,
+        described: Ints,
         lingers: bool,
         n_threads: int = 1,
     ) -> None:
-        """Set all that follows from the labels of `graph`, estimating the model from `source`."""
+        """Set all that follows from the labels of `graph`, estimating the model from `source`.
+
+        The `described` contexts have their labels from features alone.
+        """
         size = graph.first + posteriors.shape[1]
         flows = source.flows(labels, size, n_threads)
-        self.model_, self.n_states_ = estimation.plug_in(source, labels, size, flows=flows), size
+        self.model_, self.n_states_ = (
+            estimation.plug_in(source, labels, size, flows=flows, described=described),
+            size,
+        )
         self.labels_ = estimation.public_labels(graph, labels, size)
+        self.labels_[described] = labels[described] - graph.first
+        self._names: Array = np.full(size, "", dtype=object)
+        vars(self).pop("_predictor", None)
         self.posteriors_ = estimation.public_posteriors(graph, posteriors, self.labels_)
         self.stay_probabilities_: Floats = np.zeros(graph.n_contexts)
         self._move_model: BlockMDP | None = None
         if lingers:
             self.stay_probabilities_, moves = Repeats(source.whole()).explain(labels, size)
-            self._move_model = estimation.plug_in(Graph(moves), labels, size)
+            self._move_model = estimation.plug_in(Graph(moves), labels, size, described=described)
 
     def _warn(self, findings: list[Warning]) -> Self:
         for finding in findings:
@@ -289,26 +358,199 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         return self.n_states_ - len(self.counts_.terminal_contexts)
 
     def _findings(self) -> tuple[str, pd.DataFrame]:
-        return describe_fit(self), describe_states(self.to_frame()).reset_index()
+        return description.describe_fit(self), self.describe().reset_index()
 
     def _check_fitted(self) -> None:
         if not hasattr(self, "model_"):
             raise NotFittedError("This LatentStateDecoder is not fitted yet. Call fit first.")
 
-    def predict(self, ids: ArrayLike) -> Ints:
-        """Return the state of each context id, or -1 for one that was in no transition."""
-        self._check_fitted()
-        codes = lookup_asked(self.contexts_, "ids", ids)
-        return np.where(codes >= 0, self.labels_[codes], -1)
+    def predict(self, ids: Any) -> Any:
+        """Return the state of each context id, or -1 for one with no transition and no features.
 
-    def predict_proba(self, ids: ArrayLike) -> Floats:
-        """Return each id's posterior over the states; for an unknown id, the states' shares."""
+        `ids` may also be whatever `fit` takes. A frame gets a state for each row, `Episodes` for
+        each row of their `to_frame`, and counts for each of their `context_ids`. Sequences of
+        unequal lengths get a list of arrays.
+        """
         self._check_fitted()
-        codes = lookup_asked(self.contexts_, "ids", ids)
+        codes, cuts = inputs.asked_codes(self.contexts_, ids)
+        states = np.where(codes >= 0, self.labels_[codes], -1)
+        return states if cuts is None else np.split(states, cuts)
+
+    def predict_proba(self, ids: Any) -> Any:
+        """Return each id's posterior over the states; for an unknown id, the states' shares.
+
+        `ids` is as in `predict`.
+        """
+        self._check_fitted()
+        codes, cuts = inputs.asked_codes(self.contexts_, ids)
+        return self._posteriors(codes) if cuts is None else np.split(self._posteriors(codes), cuts)
+
+    def _posteriors(self, codes: Ints) -> Floats:
         rows = self.posteriors_[codes].astype(np.float64)
         if (codes < 0).any():
             rows[codes < 0] = estimation.state_shares(self.posteriors_, self.labels_, self.counts_)
         return rows / rows.sum(axis=-1, keepdims=True)
+
+    def transform(self, X: Any) -> Floats:
+        """Return the posteriors of `predict_proba` as one matrix, with sequences end to end.
+
+        Examples
+        --------
+        >>> log = [["home", "shoe", "cart", "home"], ["ad", "hat", "cart"], ["home", "hat"]]
+        >>> LatentStateDecoder(3, random_state=0).fit(50 * log).transform(log[1:3]).shape
+        (5, 3)
+        """
+        self._check_fitted()
+        return self._posteriors(inputs.asked_codes(self.contexts_, X)[0].ravel())
+
+    def fit_predict(self, X: Any, y: None = None) -> Any:
+        """Fit, and return what `predict` gives for `X`. `y` is ignored."""
+        return self.fit(X).predict(X)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Return the names of the columns of `transform`. `input_features` is ignored."""
+        return self.state_names_
+
+    @property
+    def state_names_(self) -> Array:
+        """The name of each state."""
+        self._check_fitted()
+        weights = (arrivals_of(self.counts_) + self.counts_.starts) * self._sure
+        typical = description.typical_contexts(self.labels_, weights, self.n_states_)
+        return description.state_names(self.contexts_, typical, self._names)
+
+    @property
+    def _sure(self) -> Floats:
+        """The probability of each context's label."""
+        return self.posteriors_[np.arange(len(self.labels_)), self.labels_]
+
+    def rename_states(self, names: Any) -> Self:
+        """Give states the names that tables and pictures will show, and return the decoder.
+
+        `names` is a list with a name for every state, or a dict by number or by present name.
+
+        Examples
+        --------
+        >>> log = [["home", "shoe", "cart", "home"], ["ad", "hat", "cart"], ["home", "hat"]]
+        >>> decoder = LatentStateDecoder(3, random_state=0).fit(50 * log)
+        >>> decoder.rename_states({"hat, shoe": "products"}).state_names_.tolist()
+        ['home, ad', 'products', 'cart']
+        """
+        self._names = description.renamed(self.state_names_, self._names, names)
+        return self
+
+    @single_threaded()
+    def describe(self) -> pd.DataFrame:
+        """Return a row for each state.
+
+        The columns are its `name`, its number of `contexts`, its share of the `visits`, its
+        `firmness`, which is the mean probability of its contexts' labels, the share of its visits
+        at which an episode `ends`, where it mostly `leads_to`, and its most `typical` contexts.
+
+        Examples
+        --------
+        >>> log = [["home", "shoe", "cart", "home"], ["ad", "hat", "cart"], ["home", "hat"]]
+        >>> decoder = LatentStateDecoder(3, random_state=0).fit(50 * log)
+        >>> decoder.describe().set_index("name").leads_to.to_dict()["hat, shoe"]
+        'cart 67%; (end) 33%'
+        """
+        names, graph = self.state_names_, graph_of(self.counts_, self.n_jobs)
+        return description.describe_states(graph, self.labels_, self._sure, names)
+
+    @single_threaded()
+    def state_transitions(self) -> pd.DataFrame:
+        """Return the share of each state's visits that lead to each state, or to the "(end)".
+
+        Rows and columns are named. Actions count as often as they were logged, and an episode ends
+        at its last context, whether it terminated there or was cut off.
+        """
+        names, graph = self.state_names_, graph_of(self.counts_, self.n_jobs)
+        table = description.chances(*description.moves_and_endings(graph, self.labels_, len(names)))
+        columns = pd.Index([*names, description.END], name="next_state")
+        return pd.DataFrame(table, pd.Index(names, name="state"), columns)
+
+    @single_threaded()
+    def reach(self, contexts: Any = None, *, states: Any = None) -> pd.DataFrame:
+        """Return each state's chance of reaching a goal before the episode ends, and how soon.
+
+        It follows the chain of `state_transitions`, in which the goal is set apart from its state.
+
+        Parameters
+        ----------
+        contexts : id or list of ids, optional
+            The goal is any one of these.
+        states : state or list of states, optional
+            The goal is any context of these, which are given by number or by name.
+
+        Returns
+        -------
+        DataFrame
+            A row for each state by name, and a last one for the "(start)" of an episode. It has
+            the `chance`, and the expected `steps` of the episodes that get there. The row of a
+            state is for its contexts other than the goal, and than those that are never left.
+
+        Examples
+        --------
+        >>> log = [["home", "shoe", "cart", "home"], ["ad", "hat", "cart"], ["home", "hat"]]
+        >>> decoder = LatentStateDecoder(3, random_state=0).fit(50 * log)
+        >>> decoder.reach("cart").loc["hat, shoe"].round(2).to_dict()
+        {'chance': 0.67, 'steps': 1.0}
+        """
+        names, goals = self.state_names_, np.zeros(len(self.labels_), dtype=bool)
+        if contexts is not None:
+            named = list(contexts) if isinstance(contexts, set | frozenset) else contexts
+            named = as_contexts(self.contexts_, "contexts", named)
+            goals[lookup_known(self.contexts_, "contexts", named)] = True
+        if states is not None:
+            goals |= np.isin(self.labels_, description.state_numbers("states", names, states))
+        if not goals.any():
+            raise ValueError("Name a goal to reach: some contexts, or some states.")
+        graph = graph_of(self.counts_, self.n_jobs)
+        return description.reach_table(graph, self.labels_, names, goals)
+
+    @single_threaded()
+    def score_samples(self, X: Any, *, per: str = "episode") -> pd.Series:
+        """Return how likely each episode or step of a log is, in nats. Low scores are surprises.
+
+        The model is the `SmoothedMDP` of the fit, in which each context's own transitions count as
+        far as they predict better than its state's. The first call estimates it. Unlike `score`,
+        this leaves nothing out: an unknown id is as unlikely as a context that was never reached.
+
+        Parameters
+        ----------
+        X : Episodes, DataFrame or list of sequences
+        per : {"episode", "step"}
+            A step's score is the log-probability of its context, given the context and the action
+            before it, if any. An episode's is the mean over its steps.
+
+        Returns
+        -------
+        Series
+            By episode id, or by episode id and step.
+
+        Examples
+        --------
+        >>> log = [["home", "shoe", "cart", "home"], ["ad", "hat", "cart"], ["home", "hat"]]
+        >>> decoder = LatentStateDecoder(3, random_state=0).fit(50 * log)
+        >>> scores = decoder.score_samples([["home", "hat"], ["hat", "home"], ["home", "admin"]])
+        >>> (scores > -1).tolist()
+        [True, False, False]
+        """
+        self._check_fitted()
+        check_choice("per", per, ("episode", "step"))
+        if not isinstance(log := inputs.as_log(X), Episodes):
+            raise TypeError("X holds counts, and no episodes to score. Use score for counts.")
+        scores = scoring.step_scores(log, self.counts_, self._predictor or self._probabilities)
+        return (scoring.by_episode if per == "episode" else scoring.by_step)(log, scores)
+
+    @cached_property
+    def _predictor(self) -> scoring.Predictor | None:
+        """The smoothed model, unless the counts stayed on a cluster or are past its limit."""
+        counts = self.counts_
+        cells = max(counts.n_contexts, (self.n_states_ + 1) ** 2) * counts.n_actions
+        if not isinstance(counts, TransitionCounts) or cells > MAX_CELLS:
+            return None
+        return partial(step_probabilities, SmoothedMDP.from_counts(counts, self.labels_))
 
     def score(self, X: Any, y: None = None) -> float:
         """Return the mean log-probability, in nats, of each transition's next context.
@@ -316,7 +558,7 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         Transitions with a context or an action that `model_` does not have are left out.
         """
         self._check_fitted()
-        counts = as_counts(X, n_jobs=self.n_jobs)
+        counts = as_counts(inputs.as_log(X), n_jobs=self.n_jobs)
         *steps, weights = known_entries(self.model_, "X", counts)
         if not len(weights):
             raise ValueError(
@@ -352,13 +594,15 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         [2, 1]
         """
         graph, _, hierarchy = self._hierarchy()
-        lost = np.cumsum(np.maximum(hierarchy.losses, 0))
+        lost, names = np.cumsum(np.maximum(hierarchy.losses, 0)), self.state_names_
         return pd.DataFrame(
             {
                 "n_states": np.arange(self._n_free - 1, 0, -1),
                 "merged": hierarchy.merges[:, 1] - graph.first,
                 "into": hierarchy.merges[:, 0] - graph.first,
                 "explained": 1 - lost / max(lost[-1:].sum(), 1e-300),
+                "merged_name": names[hierarchy.merges[:, 1] - graph.first],
+                "into_name": names[hierarchy.merges[:, 0] - graph.first],
             }
         )
 
@@ -387,7 +631,12 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         posteriors = self.posteriors_[:, : self._n_free] @ np.eye(n_states, dtype="f4")[groups]
         other = copy.copy(self).set_params(n_states=n_states)
         lingers = self._move_model is not None
-        other._set_states(graph, graph, graph.labels(groups[states]), posteriors, lingers)
+        labels, unvisited = graph.labels(groups[states]), estimation.unvisited(graph)
+        described = unvisited[self.labels_[unvisited] >= 0]
+        labels[described] = graph.first + groups[self.labels_[described]]
+        other._set_states(graph, graph, labels, posteriors, described, lingers)
+        other._names[:n_states] = description.merged_names(self._names[: self._n_free], groups)
+        other._names[n_states:] = self._names[self._n_free :]
         other.has_structure_ = self.has_structure_ and n_states > 1
         other.expected_error_ = estimation.mean_error(graph, posteriors)
         return other
@@ -414,18 +663,17 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         test_size = check_number("test_size", test_size, 0, 1, ends="()")
         rng = as_generator(self.random_state)
         if X is None:
-            counts = whole_counts(self.counts_, "check", "Pass a part of the log as X.")
-        else:
-            counts = as_counts(X, n_jobs=self.n_jobs)
-        train, test = split_counts(X, counts, test_size, rng)
+            X = whole_counts(self.counts_, "check", "Pass a part of the log as X.")
+        log, counts, *_ = self._read(X)
+        train, test = _split(log, counts, test_size, rng)
         other = clone(self).set_params(
             split_samples=False, lingering=self._move_model is not None, random_state=rng
         )
         heights = self.selection_.log_likelihood[self.selection_.n_states == self._n_free]
         enough = CLOSE_ENOUGH * max(heights, default=math.inf)
-        other._fit(train, min(self._n_free, count_free(train)), None, enough)
+        other._fit(train, min(self._n_free, count_free(train)), None, enough=enough)
         return check_model(
-            self.to_frame(),
+            self.describe(),
             other.model_,
             train,
             test,
@@ -435,16 +683,15 @@ class LatentStateDecoder(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         )
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row per context: its id, state, the state's probability, and its visits."""
-        self._check_fitted()
-        counts = self.counts_
-        sure = self.posteriors_[np.arange(len(self.labels_)), self.labels_]
+        """Return a row per context: its id, state, the state's probability, visits and name."""
+        names, counts = self.state_names_, self.counts_
         return pd.DataFrame(
             {
                 "context": self.contexts_,
                 "state": self.labels_,
-                "probability": np.where(self.labels_ >= 0, sure, np.nan),
+                "probability": np.where(self.labels_ >= 0, self._sure, np.nan),
                 "visits": arrivals_of(counts) + counts.starts,
+                "name": pd.Categorical.from_codes(self.labels_, pd.Index(names.tolist())),
             }
         )
 
@@ -455,6 +702,8 @@ def check_parameters(decoder: LatentStateDecoder) -> int | None:
     check_choice("svd_solver", decoder.svd_solver, SOLVERS)
     if not isinstance(decoder.lingering, bool | np.bool_) and decoder.lingering != "auto":
         raise ValueError(f"lingering must be 'auto', True or False, got {decoder.lingering!r}.")
+    if decoder.method == "spectral" and decoder.context_features is not None:
+        raise ValueError("The paper's method takes no context_features. Use method='auto'.")
     check_integer("max_states", decoder.max_states)
     check_number("effort", decoder.effort, 0, 1000, ends="(]")
     check_number("memory_limit", decoder.memory_limit, 0)
@@ -469,9 +718,18 @@ def check_parameters(decoder: LatentStateDecoder) -> int | None:
 def fit_states(decoder: LatentStateDecoder, log: Any) -> list[Warning]:
     """Fit `decoder`, and return the findings of which its `fit` would warn.
 
-    It is for methods that decode as one of their steps, and know which findings matter.
+    It is for methods that decode as one of their steps, and know which findings matter. It makes
+    no restarts, so its posteriors describe only the grouping that it found.
     """
     return decoder._fit(log, check_parameters(decoder), None)
+
+
+def _split(
+    log: inputs.Log, counts: TransitionCounts, test_size: float, rng: np.random.Generator
+) -> tuple[TransitionCounts, TransitionCounts]:
+    """Return training and test counts, both with all the ids of `counts`."""
+    train, test = split_counts(log, counts, test_size, rng)
+    return inputs.with_ids(train, counts.context_ids), inputs.with_ids(test, counts.context_ids)
 
 
 def _no_structure(counts: Counted, n_decoded: int) -> str:

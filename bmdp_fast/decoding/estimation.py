@@ -25,6 +25,11 @@ def public_labels(graph: Contexts, labels: Ints, size: int) -> Ints:
     return np.where(known, (labels.astype(np.int64) - graph.first) % size, -1)
 
 
+def unvisited(graph: Contexts) -> Ints:
+    """Return the contexts that are in no transition and not terminal."""
+    return np.setdiff1d(np.flatnonzero(graph.visits == 0), graph.terminal)
+
+
 def check_labels(graph: Contexts, name: str, labels: Any) -> tuple[Ints, int]:
     """Return our labels and their size, from a user's that cover every context in a transition."""
     given = check_codes(name, labels, graph.n_contexts, low=-1)
@@ -48,16 +53,27 @@ def fill_empty_states(graph: Contexts, labels: Ints, size: int, posteriors: Floa
 
 
 def plug_in(
-    graph: Contexts, labels: Ints, size: int, *, smooth: bool = True, flows: Floats | None = None
+    graph: Contexts,
+    labels: Ints,
+    size: int,
+    *,
+    smooth: bool = True,
+    flows: Floats | None = None,
+    described: Ints | None = None,
 ) -> BlockMDP:
     """Estimate p, q and the initial distribution, from the labels' own `flows` unless given.
 
-    q counts arrivals only, since first contexts come from the initial distribution.
+    q counts arrivals only, since first contexts come from the initial distribution. The `described`
+    contexts are known only by their features, and may be a whole catalogue. As Good and Turing
+    would, they get no more arrivals between them than there are contexts that were reached once.
     """
     counts = graph.counts
     flows = graph.flows(labels, size) if flows is None else flows
     transitions = flow.smoothed(flows, flow.marginal_gain(flows)[1])
     arrivals = graph.arrivals + UNSEEN
+    if described is not None and len(described):
+        share = (np.count_nonzero(graph.arrivals == 1) + 1) / len(described)
+        arrivals[described] = graph.arrivals[described] + min(share, UNSEEN)
     if not smooth:
         rows = flows.sum(axis=2, keepdims=True)
         np.divide(flows, rows, out=transitions, where=rows > 0)

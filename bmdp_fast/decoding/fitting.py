@@ -14,15 +14,17 @@ from bmdp_fast.decoding.graphs.local_search import Advance
 from bmdp_fast.decoding.graphs.sharded import AnyGraph
 from bmdp_fast.decoding.graphs.solution import Solution, assess
 from bmdp_fast.decoding.lingering import Repeats, may_linger
+from bmdp_fast.decoding.search.features import ContextFeatures, informed
 from bmdp_fast.decoding.search.hierarchy import agglomerate
 from bmdp_fast.decoding.search.loop import Search, SearchBudget
-from bmdp_fast.decoding.search.uncertainty import pooled
+from bmdp_fast.decoding.search.uncertainty import averaged, pooled
 
 
 class Request(NamedTuple):
     """What is asked for. `n_states` and `lingering` are None where the data are to decide.
 
-    `given` holds a state, or -1, for each free context.
+    `given` holds a state, or -1, for each free context. `restarts` asks for posteriors that allow
+    for other groupings, and `features` has a standardised row for each context.
     """
 
     n_states: int | None
@@ -30,12 +32,15 @@ class Request(NamedTuple):
     method: str
     lingering: bool | None
     given: Ints | None
+    restarts: bool = False
+    features: Floats | None = None
 
 
 class Decoding(NamedTuple):
     """The result, with the free states in their final order.
 
-    `posteriors` are over the free states, `n_surplus` of which the data do not support.
+    `posteriors` are over the free states, `n_surplus` of which the data do not support. They
+    are the mean of `n_groupings`.
     """
 
     labels: Ints
@@ -43,6 +48,7 @@ class Decoding(NamedTuple):
     structured: bool
     lingers: bool
     n_surplus: int
+    n_groupings: int
     expected_error: float
     selection: pd.DataFrame
     n_iter: int
@@ -61,14 +67,26 @@ def decode(
     if request.lingering is not False:
         fitted = _fit_moves(graph.whole(), request, budget, rng)
     search, found = fitted or _fit(graph, request, budget, rng)
-    found = found._replace(beliefs=found.posteriors)
-    structured, posteriors, n_surplus = search.structured(found), found.posteriors, 0
+    structured, n_surplus, rivals = search.structured(found), 0, list[Solution]()
+    searched = structured and request.method == "auto"
+    if searched and request.n_states and not search.at_peak:
+        n_surplus = found.size - max(search.merged(found, graph.first + 1).size, graph.first + 2)
+    if searched and request.restarts and not n_surplus:
+        groupings = search.groupings(found)
+        # Given labels are continued, even where another grouping has more evidence.
+        found = groupings[0] if request.given is None else found
+        rivals = [each for each in groupings if each is not found]
+    posteriors = averaged(graph, found, rivals) if rivals else found.posteriors
+    if structured and search.features is not None:
+        posteriors = informed(
+            search.features, search.graph, posteriors, found.size, heard=found.propagated
+        )
+    found = found._replace(beliefs=posteriors)
     labels, order = _numbered(graph, found, request)
-    if structured and request.n_states and request.method == "auto" and not search.at_peak:
-        size = max(search.merged(found, graph.first + 1).size, graph.first + 2)
-        if n_surplus := found.size - size:
-            groups = agglomerate(found.flows, graph.first, size - graph.first).groups(size)
-            posteriors = pooled(posteriors, groups)
+    if n_surplus:
+        size = found.size - n_surplus
+        groups = agglomerate(found.flows, graph.first, size - graph.first).groups(size)
+        posteriors = pooled(posteriors, groups)
     posteriors = posteriors.take(graph.first + order, axis=1)  # Indexing would transpose them.
     if not structured:
         posteriors[:] = 1 / len(order)
@@ -81,6 +99,7 @@ def decode(
         structured,
         fitted is not None,
         n_surplus,
+        len(rivals) + 1,
         error,
         _selection(search, found),
         found.n_iter,
@@ -110,8 +129,9 @@ def _fit_moves(
         return search, found
     # One state misjudges how often a busy context comes back, which can set it apart.
     moves = Graph(repeats.explain(found.labels, found.size).moves, budget.n_threads)
-    search = Search(moves, search.least, search.most, budget, rng)
-    return search, search.merged(search.resume(found.labels, found.size), search.least)
+    again = Search(moves, search.least, search.most, budget, rng, search.features)
+    again.settled = search.settled
+    return again, again.merged(again.resume(found.labels, found.size), again.least)
 
 
 def _wants_more(
@@ -129,7 +149,8 @@ def _fit(
     least = most = graph.first + (request.n_states or 1)
     if request.n_states is None:
         most = graph.first + min(request.max_states, len(graph.free), graph.max_states)
-    search = Search(graph, least, most, budget, rng)
+    features = None if request.features is None else ContextFeatures(request.features, graph)
+    search = Search(graph, least, most, budget, rng, features)
     if most == search.one_state.size:
         return search, search.one_state
     start = None if request.given is None else warm.spread(graph.whole(), request.given, most)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from copy import copy
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast._support.warnings import NoStructureWarning
+from bmdp_fast.data.embedded import Embedded
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.trajectories import (
     Trajectories,
@@ -246,8 +248,18 @@ class TemporalEncoder(
         return self.centers_.shape[1]
 
     def transform(self, X: Trajectories | ArrayLike) -> Floats:
-        """Return the embedding of each observation in a batch or in a log."""
-        return np.concatenate(list(self._embedded(X)))
+        """Return the embedding of each observation in a batch or in a log.
+
+        In a pipeline, a `LatentStateDecoder` that follows gets the log of their codes instead.
+        """
+        rows = np.concatenate(list(self._embedded(X))).view(Embedded)
+        rows.encoded = partial(copy(self)._as_episodes, X)
+        return rows
+
+    def _as_episodes(self, X: Trajectories | ArrayLike) -> Episodes:
+        if isinstance(X, Trajectories):
+            return self.encode(X)
+        return Episodes.from_arrays(self(X), n_contexts=self.n_codes_)
 
     def __call__(self, observations: Trajectories | ArrayLike) -> Ints:
         """Return the code of each observation in a batch or in a log."""

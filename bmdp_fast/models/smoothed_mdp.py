@@ -287,6 +287,11 @@ def _labels(log: Labelled, states: Any) -> Ints:
     return found
 
 
+def step_probabilities(model: SmoothedMDP, sources: Ints, actions: Ints, targets: Ints) -> Floats:
+    """Return P(target | source, action) for arrays of codes, whose sources are not terminal."""
+    return model._probabilities(sources.astype(np.int64) * model.n_actions + actions, targets)
+
+
 def pooled_counts(model: SmoothedMDP) -> Pooled:
     """Return the counts behind a model, for the planner and for storage."""
     return model._pooled

@@ -46,6 +46,10 @@ def _derive_decoder(decoder: Any) -> None:
         decoder.stay_probabilities_ = np.zeros(len(decoder.contexts_))
     if (decoder.stay_probabilities_ > 1).any():
         raise ValueError("stay_probabilities has values above 1")
+    if decoder._names is None:
+        decoder._names = np.full(decoder.n_states_, "", dtype=object)
+    if decoder._names.dtype != object:
+        raise ValueError("the names of the states are not text")
 
 
 COUNT_TOTALS = Record(
@@ -80,9 +84,13 @@ DECODER = estimator_record(
         ),
         "stay_probabilities_": Added(2, floats("n", low=0)),
         "_move_model": Added(2, Maybe(BLOCK_MDP)),
+        "n_groupings_": Added(3, COUNT, 1),
+        "n_copies_": Added(3, COUNT, 0),
+        "_names": Added(3, Ids("s", vocabulary=False)),
     },
     _derive_decoder,
     lingering=Added(2, Option(), "auto"),
+    context_features=Added(3, Option()),
 )
 
 

@@ -3,7 +3,7 @@
 Each picture is a function that draws on `ax`, or on a new pyplot figure, and returns the axes. Each
 report puts several in one file, without touching pyplot.
 
-- `states` draws a decoding: its counts, its latent transitions and the evidence for its states.
+- `states` draws a decoding: its states and their transitions, its counts, and the evidence.
 - `rewards` draws completed rewards, their intervals and the policy planned on them.
 - `observations` draws what an encoder makes of observations.
 - `reports` puts several pictures in one file.
@@ -19,6 +19,7 @@ from bmdp_fast.plotting.states import (
     latent_transitions,
     selection_curve,
     singular_values,
+    state_graph,
 )
 
 __all__ = [
@@ -35,4 +36,5 @@ __all__ = [
     "reward_table",
     "selection_curve",
     "singular_values",
+    "state_graph",
 ]

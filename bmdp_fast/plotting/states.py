@@ -1,9 +1,13 @@
 """Pictures of a decoding."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
 
+from bmdp_fast._kernels.types import Bools, Floats, Ints
+from bmdp_fast._support.arguments import check_integer, check_number
+from bmdp_fast._support.extras import require
 from bmdp_fast.data.counts import entries_of
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.decoding.graphs.sharded import whole_counts
@@ -21,7 +25,11 @@ from bmdp_fast.plotting.canvas import (
 )
 
 MAX_PIXELS = 300  # Cells along one side: about as many as a report's panel can show.
-LABEL_ROOM = 0.055  # The share of an axis that keeps two states' numbers from touching.
+LABEL_ROOM = 0.055  # The share of an axis that keeps two states' names from touching.
+BOX_WIDTH, BOX_LINES = 16, 3  # Characters and lines of a name, with which twelve boxes fit a ring.
+MAX_ARROWS = 3  # From one state. More cannot be followed by eye.
+BEND = 0.12  # Of an arrow's length, which parts it from the one that comes back.
+GRAPH_INCHES = 9, 6.5
 FITTED = "a fitted LatentStateDecoder"
 
 
@@ -76,12 +84,13 @@ def count_matrix(decoder: Any, *, action: Any = None, ax: Any = None) -> Any:
     ends = np.cumsum(sizes)
     for draw in (ax.hlines, ax.vlines):
         draw(ends[:-1], 0, 1, color=ORANGE, linewidth=0.8 if len(sizes) < 12 else 0.3)
+    names = decoder.state_names_
     middles, named = ends - sizes / 2, [0]
     for state in range(1, len(sizes)):
         if middles[state] - middles[named[-1]] >= LABEL_ROOM:
             named.append(state)
     for axis in (ax.xaxis, ax.yaxis):
-        set_ticks(axis, middles[named], np.array(named))
+        set_ticks(axis, middles[named], names[named])
     ax.set(
         ylim=(1, 0),
         xlabel="next contexts, by state",
@@ -109,20 +118,134 @@ def latent_transitions(model: Any, *, action: Any = None, ax: Any = None) -> Any
     >>> latent_transitions(model, ax=Figure().subplots()).get_title()
     'Latent transitions'
     """
-    model = getattr(model, "model_", model)
+    names, model = getattr(model, "state_names_", None), getattr(model, "model_", model)
     expect("model", model, "decoding", f"a BlockMDP or {FITTED}")
     if action is None and model.n_actions > 1:
         raise ValueError(f"model has {model.n_actions} actions. Choose one with action=.")
     table = model.transitions[0 if action is None else action_code(model.action_ids, action)]
-    ax, states = get_axes(ax), np.arange(model.n_states)
-    names = states.astype(object)
-    for code in terminals_of(model):
-        names[model.decoding[code]] = f"{model.decoding[code]} ({model.context_ids[code]})"
-    draw_table(ax, table, names, states, "probability", cmap="Blues", vmin=0, vmax=1)
+    ax, columns = get_axes(ax), np.arange(model.n_states) if names is None else names
+    if names is None:
+        names = columns.astype(object)
+        for code in terminals_of(model):
+            names[model.decoding[code]] = f"{model.decoding[code]} ({model.context_ids[code]})"
+    draw_table(ax, table, names, columns, "probability", cmap="Blues", vmin=0, vmax=1)
     write_shares(ax, table, 1)
     title = "Latent transitions" + ("" if action is None else f", action {label(action)}")
     ax.set(xlabel="next state", ylabel="state", title=title)
     return ax
+
+
+def state_graph(
+    decoder: Any, *, min_chance: float = 0.1, max_states: int = 12, ax: Any = None
+) -> Any:
+    """Draw the states by name, with arrows for the main ways from one to another.
+
+    The states go clockwise from the one in which most episodes start, whose box is shaded. A box
+    gives the state's share of the visits, and the chances of staying and of the episode's ending.
+    All the chances are those of `LatentStateDecoder.state_transitions`.
+
+    Parameters
+    ----------
+    decoder : LatentStateDecoder
+    min_chance : float
+        Each state gets up to three arrows with at least this chance. The busiest way into each
+        state is always drawn.
+    max_states : int
+        With more, only the most visited are drawn. `coarsen` merges them instead.
+    ax : Axes, optional
+
+    Examples
+    --------
+    >>> import bmdp_fast as bf
+    >>> from matplotlib.figure import Figure
+    >>> log = [["home", "shoe", "cart", "home"], ["ad", "hat", "cart"], ["home", "hat"]]
+    >>> decoder = bf.LatentStateDecoder(3, random_state=0).fit(50 * log)
+    >>> state_graph(decoder, ax=Figure().subplots()).get_title()
+    'States and their main transitions'
+    """
+    expect("decoder", decoder, "counts_", FITTED)
+    min_chance = check_number("min_chance", min_chance, 0, 1)
+    states, table = decoder.describe(), decoder.state_transitions().to_numpy()
+    visits, known = states.visits.to_numpy(), decoder.labels_ >= 0
+    starts = np.bincount(decoder.labels_[known], decoder.counts_.starts[known], len(visits))
+    shown = np.argsort(-visits, kind="stable")[: check_integer("max_states", max_states)]
+    shown = shown[
+        _tour((visits[:, None] * table)[np.ix_(shown, shown)], int(starts[shown].argmax()))
+    ]
+    angles = np.pi - 2 * np.pi * np.arange(len(shown)) / len(shown)
+    places = np.column_stack([np.cos(angles), np.sin(angles)]) * (len(shown) > 1)
+
+    if ax is None:
+        ax = require("matplotlib.pyplot", "plot").subplots(
+            figsize=GRAPH_INCHES, layout="constrained"
+        )[1]
+    ax, boxes = get_axes(ax), []
+    ax.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25))
+    style = {
+        "ha": "center",
+        "va": "center",
+        "fontsize": "small",
+        "usetex": False,
+        "parse_math": False,
+    }
+    for state, place in zip(shown, places, strict=True):
+        lines = textwrap.wrap(
+            states["name"][state], BOX_WIDTH, max_lines=BOX_LINES, placeholder="..."
+        )
+        lines.append(f"{_percent(visits[state])} of visits")
+        facts = {"stays": table[state, state], "ends": table[state, -1]}
+        told = [f"{fact} {_percent(share)}" for fact, share in facts.items() if share >= 0.005]
+        fill = "#dcecf5" if state == shown[0] and starts.any() else "white"
+        box = {"boxstyle": "round,pad=0.4", "facecolor": fill, "edgecolor": BLUE}
+        text = "\n".join([*lines, ", ".join(told)]).rstrip()
+        boxes.append(ax.text(*place, text, bbox=box, **style).get_bbox_patch())
+    chances = table[np.ix_(shown, shown)]
+    for source, target in np.argwhere(_main_arrows(chances, visits[shown], min_chance)):
+        chance, tail, head = chances[source, target], places[source], places[target]
+        arrow = {
+            "arrowstyle": "-|>",
+            "connectionstyle": f"arc3,rad={BEND}",
+            "patchA": boxes[source],
+            "patchB": boxes[target],
+            "linewidth": 0.6 + 3 * chance,
+            "mutation_scale": 14,
+            "color": GREY,
+        }
+        ax.annotate("", head, tail, arrowprops=arrow)
+        # Long arrows cross near their middles, so a label lies nearer to its tail.
+        along, step = 0.5 if np.hypot(*(head - tail)) < 1.2 else 0.33, head - tail
+        place = tail + along * step + 2 * along * (1 - along) * BEND * step[::-1] * [1, -1]
+        backing = {"boxstyle": "round,pad=0.1", "facecolor": "white", "edgecolor": "none"}
+        ax.text(*place, _percent(chance), bbox=backing, color=ORANGE, zorder=4, **style)
+    title = "States and their main transitions"
+    if len(shown) < len(visits):
+        title += f": the {len(shown)} most visited of {len(visits)}"
+    ax.set_title(title)
+    ax.set_axis_off()
+    return ax
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.005 else "<1%"
+
+
+def _tour(flows: Floats, first: int) -> Ints:
+    """Order the states so that each is followed by the new one that it leads to most."""
+    order = [first]
+    while len(order) < len(flows):
+        pull = flows[order[-1]] + 1e-6 * flows[order].sum(axis=0)
+        pull[order] = -1
+        order.append(int(pull.argmax()))
+    return np.array(order)
+
+
+def _main_arrows(chances: Floats, visits: Floats, min_chance: float) -> Bools:
+    """Flag each state's likeliest ways out, and the busiest way in."""
+    chances = chances - np.diag(chances.diagonal())
+    ranks = np.argsort(np.argsort(-chances, axis=1, kind="stable"), axis=1)
+    main = (ranks < MAX_ARROWS) & (chances >= min_chance)
+    main[(visits[:, None] * chances).argmax(axis=0), np.arange(len(visits))] = True
+    return main & (chances > 0)
 
 
 def selection_curve(decoder: Any, *, ax: Any = None) -> Any:

@@ -15,6 +15,7 @@ from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.arguments import check_codes, check_integer
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.steps import tally
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.occupancy import check_block_mdp, policy_stages, state_chain, state_totals
 from bmdp_fast.tables.ids import lookup, preview
@@ -33,6 +34,9 @@ def mean_first_passage_times(
     model: BlockMDP, policy: ArrayLike | None = None, *, targets: ArrayLike | None = None
 ) -> Floats:
     """Return the expected number of steps from each state until another is first reached.
+
+    Episodes go on for ever here, unless they reach a terminal context. For the chance of getting
+    somewhere before a logged episode ends, and the steps that it takes, use the decoder's `reach`.
 
     Parameters
     ----------
@@ -119,7 +123,8 @@ def chapman_kolmogorov(
     ----------
     model : BlockMDP
     episodes : Episodes
-        One that ends in a terminal context stays there, up to the length of the longest.
+        One that ends in a terminal context stays there, for as long as the others show that it
+        would have been watched. Steps after any other termination count on neither side.
     lags : integers
         The numbers of steps.
 
@@ -152,28 +157,46 @@ def chapman_kolmogorov(
     lengths, rows = episodes.lengths, np.arange(len(states))
     ends = np.repeat(episodes.offsets[1:], lengths) - 1
     absorbed = np.isin(states[ends], terminal_states(model))
-    limits = np.where(absorbed, ends - np.repeat(lengths, lengths) + lengths.max(), ends)
+    times = rows - np.repeat(episodes.offsets[:-1], lengths)
+    watched = _watched(lengths, absorbed[episodes.offsets[:-1]] | episodes.terminated)
+    # The chance that a visit to each state is not the one at which its episode terminates.
+    stopped = (rows == ends) & episodes.terminated.repeat(lengths) & ~absorbed
+    known = (states >= 0) & ((rows < ends) | stopped) & (times > 0)
+    stops = np.bincount(states[known], stopped[known], size)
+    going = 1 - stops / np.maximum(np.bincount(states[known], minlength=size), 1)
     tables = []
     for lag in lags:
-        later = states[np.minimum(rows + lag, ends)]
-        used = (rows + lag <= limits) & (rows < ends) & (states >= 0) & (later >= 0)
+        later, beyond = states[np.minimum(rows + lag, ends)], rows + lag > ends
+        weights = np.where(beyond, absorbed, 1.0)
+        stayed = np.flatnonzero(beyond & absorbed)
+        until = np.minimum(times[stayed] + lag, len(watched) - 1)
+        weights[stayed] = watched[until] / watched[times[ends[stayed]]]
+        used = (weights > 0) & (rows < ends) & (states >= 0) & (later >= 0)
         if not used.any():
             raise ValueError(f"lags has {lag}, but no episode has known contexts that far apart.")
-        seen = np.bincount(states[used] * size + later[used], minlength=size**2).reshape(size, -1)
+        seen = tally(states[used], later[used], weights[used], (size, size))
         starts = np.flatnonzero(seen.any(axis=1))
         counts = np.repeat(seen[starts].sum(axis=1), size)
-        predicted = np.linalg.matrix_power(chain, lag)[starts].ravel().clip(0, 1)
+        paths = (chain @ np.linalg.matrix_power(going[:, None] * chain, lag - 1))[starts]
+        predicted = (paths / paths.sum(axis=1, keepdims=True)).ravel().clip(0, 1)
         columns = {
             "lag": lag,
             "state": np.repeat(starts, size),
             "next_state": np.tile(np.arange(size), len(starts)),
             "predicted": predicted,
             "observed": seen[starts].ravel() / counts,
-            "count": counts,
+            "count": np.ceil(counts).astype(np.int64),
             "standard_error": np.sqrt(predicted * (1 - predicted) * lag / counts),
         }
         tables.append(pd.DataFrame(columns))
     return pd.concat(tables, ignore_index=True)
+
+
+def _watched(lengths: Ints, ended: Bools) -> Floats:
+    """Return the chance that an episode is not cut off before each step, by Kaplan and Meier."""
+    cuts = np.bincount(lengths[~ended] - 1, minlength=lengths.max())
+    longer = len(lengths) - np.cumsum(np.bincount(lengths - 1))
+    return np.append(1, np.cumprod(1 - cuts / np.maximum(cuts + longer, 1)))
 
 
 def _logged_chain(model: BlockMDP, episodes: Episodes, decoding: Ints) -> Floats:

@@ -29,6 +29,17 @@ def test_a_simulated_log_is_decoded(capsys, options):
     assert "table backing off to blocks" in printed
 
 
+def test_features_label_an_id_that_is_not_in_the_log(capsys):
+    truth = pd.read_csv("truth.csv")
+    table = pd.DataFrame({"id": range(91), "colour": [*truth.state, truth.state[0]]})
+    table.assign(colour="c" + table.colour.astype(str)).to_csv("features.csv", index=False)
+    assert run("decode episodes.csv --context-features features.csv") == 0
+    labels = pd.read_csv("labels.csv")
+    assert labels["name"][90] == labels["name"][0] == f"colour=c{truth.state[0]}"
+    assert run("decode episodes.csv --context-features features.csv --scheduler unused") == 1
+    assert "--context-features needs the log in one process" in capsys.readouterr().err
+
+
 def test_results_can_be_stored_and_drawn(folder):
     assert run("decode episodes.csv -o out.tsv --save decoder.bmdp --plot out.png") == 0
     assert bf.load("decoder.bmdp").labels_.tolist() == pd.read_table("out.tsv").state.tolist()
@@ -94,7 +105,7 @@ def test_many_states_are_summarised_and_the_cap_is_named(capsys):
     printed, labels = capsys.readouterr(), pd.read_csv("labels.csv")
     assert "stopped at 16 states" in printed.err
     assert "Merged into 8 states" in printed.out
-    assert len(re.findall(r"(?m)^ +\d+ +\d+ +[\d.]+%", printed.out)) == 8
+    assert len(re.findall(r"(?m)^ +\d+  \d[\d, ]* +\d+ +[\d.]+%", printed.out)) == 8
     assert (labels.state.nunique(), labels.group.nunique()) == (16, 8)
     assert labels.groupby("state").group.nunique().max() == 1
 

@@ -207,4 +207,4 @@ def test_asking_with_the_wrong_kind_of_thing_is_pointed_out():
     with pytest.warns(UserWarning, match="ids are text"):
         assert decoder.predict(["1"]).tolist() == [-1]
     with pytest.raises(TypeError, match="context_ids"):
-        decoder.predict(log)
+        decoder.predict(decoder.model_)

@@ -30,7 +30,8 @@ def test_coarsening_finds_the_pairs_and_leaves_the_decoder_alone(decoder):
 
 def test_the_table_of_merges_says_what_coarsening_does(decoder):
     labels, scores = decoder.labels_, [decoder.coarsen(size).score(LOG) for size in range(1, 7)]
-    for n_states, merged, into, explained in decoder.hierarchy().itertuples(index=False):
+    for n_states, merged, into, explained, *names in decoder.hierarchy().itertuples(index=False):
+        assert names == decoder.state_names_[[merged, into]].tolist()
         labels = np.where(labels == merged, into, labels)
         assert bf.misclassification_rate(labels, decoder.coarsen(n_states).labels_) == 0
         share = (scores[n_states - 1] - scores[0]) / (scores[-1] - scores[0])

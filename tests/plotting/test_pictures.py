@@ -48,6 +48,23 @@ def completer(rewards):
     return bf.RewardCompleter(random_state=0).fit(*rewards)
 
 
+def test_state_graph_draws_the_names_and_the_main_chances(ax):
+    log = [["a", "b", "c", "a"]] * 90 + [["a", "c"]] * 5
+    decoder = bf.LatentStateDecoder(3, random_state=0).fit(log).rename_states({"b": r"$\oops$"})
+    texts = [text.get_text() for text in plotting.state_graph(decoder, ax=ax).texts]
+    ax.figure.canvas.draw()
+    assert [text.split()[0] for text in texts[:3]] == ["a", r"$\oops$", "c"]
+    assert "ends 49%" in texts[0]
+    assert [text for text in texts[3:] if text] == ["49%", "100%", "95%"]
+    more = plotting.state_graph(decoder, min_chance=0.01, ax=Figure().subplots())
+    assert "3%" in [text.get_text() for text in more.texts]
+    fewer = plotting.state_graph(decoder, max_states=2, ax=Figure().subplots())
+    assert fewer.get_title().endswith("the 2 most visited of 3")
+    for draw in (plotting.count_matrix, plotting.latent_transitions):
+        ticks = draw(decoder, ax=Figure().subplots()).get_yticklabels()
+        assert [tick.get_text() for tick in ticks] == ["a", "c", r"\$\oops\$"]
+
+
 @pytest.mark.parametrize(("action", "diagonal"), [(0, 0.2), (1, 1.8), (None, 1.0)])
 def test_count_matrix_groups_contexts_by_state(decoder, ax, action, diagonal):
     action = None if action is None else decoder.model_.action_ids[action]

@@ -76,6 +76,22 @@ def test_a_markov_log_passes_under_its_own_policy_and_endings():
     assert gaps(chapman_kolmogorov(model, log)).max() < 4
 
 
+@pytest.mark.parametrize("ending", ["absorbed", "terminated"])
+def test_a_markov_log_passes_when_episodes_are_cut_at_random_or_end_in_some_states(ending):
+    rows, rng = [[0.85, 0.1, 0.05], [0.1, 0.85, 0.05], [0.05, 0.05, 0.9]], np.random.default_rng(0)
+    model = bf.BlockMDP(rows, [0, 1, 2], terminal_contexts=[2] if ending == "absorbed" else None)
+    paths, ended = [], []
+    for path in chain(rows).simulate(4000, 20, random_state=0).contexts.reshape(-1, 20):
+        stops = path == 2 if ending == "absorbed" else (path == 1) & (rng.random(20) < 0.3)
+        stops[0] &= ending == "absorbed"
+        cut, end = rng.integers(2, 20), np.append(stops, True).argmax()
+        paths.append(path[: min(cut, end) + 1])
+        ended.append(end <= cut)
+    log = bf.Episodes.from_arrays(paths, terminated=ended)
+    table = chapman_kolmogorov(model, log, [6])
+    assert abs(table.observed - table.predicted).max() < 0.04
+
+
 def test_lumped_states_with_a_memory_fail_beyond_one_step():
     rows = [[0.98, 0.02, 0], [0.02, 0.48, 0.5], [0, 0.5, 0.5]]
     log = chain(rows).simulate(200, 200, random_state=0)

@@ -2,8 +2,9 @@
 
 `contexts` is what every kind of graph knows of its contexts. `graph` holds the transitions in this
 process, and `sharded` leaves them on workers; both have the same methods, so the search need not
-know which it has. `local_search` is the order of sweeps that they share. `flows` is the arithmetic
-of the transitions between states, and `solution` is a labelling with its posteriors and evidence.
+know which it has. They share the order of sweeps in `local_search`, and the state of belief
+propagation in `beliefs`. `flows` is the arithmetic of the transitions between states, and
+`solution` is a labelling with its posteriors and evidence.
 """
 
-__all__ = ["contexts", "flows", "graph", "local_search", "sharded", "solution"]
+__all__ = ["beliefs", "contexts", "flows", "graph", "local_search", "sharded", "solution"]

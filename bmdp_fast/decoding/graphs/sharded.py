@@ -14,19 +14,24 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import scipy.sparse as sp
+from scipy.special import entr
 
 from bmdp_fast._kernels import sweeps
+from bmdp_fast._kernels.beliefs import UNIT, gather_messages
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.mixing import mix_neighbours
-from bmdp_fast._kernels.propagation import normalise
+from bmdp_fast._kernels.propagation import FLOOR, normalise
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._kernels.vectors import WIDTH, padded
 from bmdp_fast._support.frozen import read_only
-from bmdp_fast._support.threads import single_threaded
+from bmdp_fast._support.threads import single_threaded, spans
 from bmdp_fast.data.counts import TransitionCounts, counts_from_edges, edges_of
 from bmdp_fast.data.edges import frozen_edges
 from bmdp_fast.data.labelled import Labelled
+from bmdp_fast.data.steps import tally
 from bmdp_fast.decoding.graphs import flows as flow
+from bmdp_fast.decoding.graphs.beliefs import Propagator, Sweep, log_softmax
 from bmdp_fast.decoding.graphs.contexts import Contexts, free_classes
 from bmdp_fast.decoding.graphs.graph import Graph, Result, Shard, row_sums
 from bmdp_fast.decoding.graphs.local_search import (
@@ -41,6 +46,9 @@ from bmdp_fast.decoding.graphs.solution import Solution, fit_prior, hard_evidenc
 
 STAGES = 2  # Rounds per sweep. Moving everyone at once can oscillate.
 RUN = 16  # Neighbouring codes that share a round, and so are read from memory together.
+GATHERED = 2**14  # Contexts in one call of the kernel, after which Ctrl-C gets a turn.
+STEP = 0.5  # The most of the way to its new belief that a context goes. More oscillates.
+SHRINK = 0.6  # Of that step after an overshoot. Ten good sweeps make up for one.
 FETCHED = 2**19  # Contexts whose posteriors travel together, since each hop holds a copy.
 
 
@@ -150,6 +158,44 @@ def uncertainty(shard: Shard, told: Round, log_priors: Floats) -> tuple[Floats, 
     return _believe(shard, told, log_priors)[1:]
 
 
+def updated_beliefs(
+    shard: Shard,
+    beliefs: Floats,
+    table: Floats,
+    field: Floats,
+    log_priors: Floats,
+    first: int,
+    step: float,
+) -> tuple[Floats, Ints, Ints, Ints]:
+    """Return the shard's new beliefs and their mass, and the old ones' flows, evidence and change.
+
+    All but the beliefs are in multiples of 1 / `UNIT`. `field` [action + 1, state] is the charge
+    for each departure by an action, and for each arrival. Beliefs go a share `step` of the way.
+    """
+    n_actions, size, width = len(table) // 2, *table.shape[1:]
+    beliefs, table = read_only(beliefs), read_only(table)
+    scores, terms = np.zeros((shard.n_rows, width), np.float32), np.zeros(shard.n_rows)
+    flows, work = np.zeros((n_actions, size, size), np.int64), np.empty((4, width), np.float32)
+    for rows in spans(shard.n_rows, GATHERED):
+        gather_messages(shard.edges, shard.origin, rows, table, beliefs, scores, terms, flows, work)
+
+    indptr, _, actions, weights = shard.leaving
+    leaving = sp.csr_array((weights, actions.astype(np.int32), indptr), (shard.n_rows, n_actions))
+    old = beliefs[shard.origin : shard.origin + shard.n_rows]
+    visits = shard.departures + shard.arrivals
+    free = (visits > 0) & ~old[:, :first].any(axis=1)
+    priors = log_priors[free_classes(shard.arrivals, first).clip(max=len(log_priors) - 1)]
+    terms += free * np.sum(old * priors + entr(old), axis=1)
+    logs = scores + priors - leaving @ field[:-1] - shard.arrivals[:, None] * field[-1]
+    wanted = np.exp(np.maximum(log_softmax(logs[:, first:size]), FLOOR))
+    new = old.copy()
+    new[:, first:size] += step * free[:, None] * (wanted - old[:, first:size])
+    units = np.rint(UNIT * new).astype(np.int64)
+    change = np.maximum(new - old, 0).sum(axis=1) * visits
+    totals = np.rint(UNIT * np.stack([terms, change])).astype(np.int64).sum(axis=1)
+    return new, np.vstack([leaving.T @ units, shard.arrivals @ units]), flows, totals
+
+
 def joined(shards: list[Shard]) -> Edges:
     """Return the leaving edges of all the shards as one."""
     sizes = np.concatenate([np.diff(shard.leaving[0]) for shard in shards])
@@ -199,7 +245,10 @@ class CountTotals(Labelled):
 
 
 class Groups(Contexts):
-    """Contexts of which only totals are left, so that labels may not divide a group."""
+    """Contexts of which only totals are left, with the transitions between their groups.
+
+    Labels that divide a group share its transitions out by their contexts' departures and arrivals.
+    """
 
     counts: CountTotals
 
@@ -207,10 +256,14 @@ class Groups(Contexts):
         super().__init__(totals, totals.departures, totals.arrivals, totals.repeats)
 
     def flows(self, labels: Ints, size: int, n_jobs: int | None = 1) -> Floats:
-        seen, flows = self.visits > 0, self.counts.flows
-        members = np.zeros((flows.shape[1], size))
-        members[self.counts.groups[seen], labels[seen]] = 1
-        return members.T @ flows @ members
+        groups, flows = self.counts.groups, self.counts.flows
+        leaving, arriving = (
+            tally(groups, labels, weights, (flows.shape[1], size))
+            for weights in (self.counts.departures, self.arrivals)
+        )
+        for shares in (leaving, arriving):
+            shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1)
+        return leaving.T @ flows @ arriving
 
     def whole(self) -> Graph:
         """Refuse a stage that needs all the transitions in one place."""
@@ -300,6 +353,14 @@ class ShardedGraph(Contexts):
     def climber(self, labels: Ints, size: int, n_jobs: int) -> Climber:
         """Return a local search that starts from `labels`."""
         return ShardedAscent(self, labels, size, n_jobs)
+
+    def propagator(self, labels: Ints, size: int) -> Propagator:
+        """Return belief propagation that starts sure of `labels`."""
+        return ShardedPropagator(self, labels, size)
+
+    def propagation_memory(self, size: int) -> int:
+        """Return the bytes that belief propagation takes here: the old beliefs and the new."""
+        return 8 * padded(size) * self.n_contexts
 
     def run(self, function: Callable[..., Result], advance: Advance, *arguments: Any) -> Result:
         """Call ``function(graph, advance, *arguments)`` on one worker if the transitions fit there.
@@ -397,6 +458,35 @@ class ShardedAscent(Climber):
         return Solution(
             self.labels, posteriors, self.flows, evidence, error, self.n_iter, converged, confusion
         )
+
+
+class ShardedPropagator(Propagator):
+    """Belief propagation in which a sweep sends the shards every belief, and all move at once."""
+
+    def __init__(self, graph: ShardedGraph, labels: Ints, size: int) -> None:
+        super().__init__(graph, labels, size)
+        self.graph, self.step, self.bethe = graph, STEP, -np.inf
+
+    def sweep(self, affinities: Floats, classes: Ints, log_priors: Floats) -> Sweep:
+        # The shards work out their contexts' classes, which saves sending them.
+        graph, size, total = self.graph, affinities.shape[1], self.n_transitions
+        table, expected = flow.as_table(affinities, affinities, 1), self.expected(affinities)
+        field, shares = np.zeros(self.mass.shape), self.mass[:, :size] / total
+        field[:-1, :size] = affinities @ shares[-1]
+        field[-1, :size] = np.einsum("as,ast->t", shares[:-1], affinities)
+        parts = graph.shards.map(
+            updated_beliefs, self.beliefs, table, field, log_priors, graph.first, self.step
+        )
+        beliefs, *sums = zip(*parts, strict=True)
+        self.beliefs = np.concatenate(beliefs)
+        self.mass, flows, (bethe, change) = (np.sum(each, axis=0) / UNIT for each in sums)
+        swept = Sweep(flows, bethe + total - expected, change / (2 * total * self.step))
+        # The evidence is that of the beliefs as they stand, so it falls only if they overshoot.
+        self.step = (
+            self.step * SHRINK if swept.bethe < self.bethe else min(self.step / SHRINK**0.1, STEP)
+        )
+        self.bethe = swept.bethe
+        return swept
 
 
 def _fetch_posteriors(graph: ShardedGraph, told: Round, log_priors: Floats) -> Floats:

@@ -11,6 +11,7 @@ nothing, it is fitting noise, and belief propagation takes over.
 Fresh starts come in this order, and each finds what the others miss:
 
 - Random labels with states to spare are enough for most logs, and cost least.
+- The start from features, if there are any, finds states where ids hardly recur.
 - The spectral start finds many states on scant data, where climbing from random labels fails.
 - While labels are uncertain, the probe and guesses at p take turns. The probe finds a division in
   two that only some mix of the actions shows, and the guesses find a few faint states.
@@ -22,7 +23,7 @@ Budgets are counted in edges and states, never in seconds, so one seed gives one
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,8 +34,9 @@ from bmdp_fast.decoding.graphs.local_search import MAX_SWEEPS, Advance, silent
 from bmdp_fast.decoding.graphs.sharded import AnyGraph
 from bmdp_fast.decoding.graphs.solution import Solution, one_state
 from bmdp_fast.decoding.search import propagation, starts
+from bmdp_fast.decoding.search.features import ContextFeatures, feature_start
 from bmdp_fast.decoding.search.hierarchy import agglomerate, evidence_path
-from bmdp_fast.decoding.search.uncertainty import Candidates
+from bmdp_fast.decoding.search.uncertainty import Candidates, same_grouping
 
 MIN_EVIDENCE = 1.0  # Nats above one state that count as structure. Pure noise stays below zero.
 # A round must add this share of the evidence to count as progress, since on a large log two runs
@@ -54,6 +56,10 @@ ROUGH_CLIMB, ROUGH_PROPAGATION = 12, 50  # Sweeps of a proposal, which need only
 CLIMBING_PATIENCE, PROPAGATING_PATIENCE = (1, 12), (5, 10)
 PATIENT_WORK = 4e6  # Edges times states that failed rounds may take: some hundredths of a second.
 CONFIRMATION = 3  # Failed rounds that one counts for if it finds the best solution again.
+RESTARTS = 4  # With so many, a label that all keep survives another seed nine times in ten.
+RESTART_EFFORT = 0.1  # More effort finds no fewer groupings.
+# A restart with less of the best evidence has failed. On real logs they have from 0.91 upwards.
+RIVAL_EVIDENCE = 0.85
 
 
 @dataclass(frozen=True)
@@ -77,17 +83,28 @@ class Search:
     best : the best solution so far.
     candidates : what has been tried.
     at_peak : whether the last proposal, with states to spare, had most evidence at its final size.
+    settled : whether the search has seen that no other grouping rivals the best. A proposal with
+        states to spare must have gained nothing by them, and come back to it.
     """
 
     def __init__(
-        self, graph: AnyGraph, least: int, most: int, budget: SearchBudget, rng: np.random.Generator
+        self,
+        graph: AnyGraph,
+        least: int,
+        most: int,
+        budget: SearchBudget,
+        rng: np.random.Generator,
+        features: ContextFeatures | None = None,
     ) -> None:
         self.graph, self.least, self.most, self.budget, self.rng = graph, least, most, budget, rng
         self.one_state = one_state(graph, budget.n_threads)
         self.candidates, self.at_peak = Candidates(self.one_state), False
-        self.best = self.one_state
+        self.best, self.settled, self.features = self.one_state, False, features
         self._opening = [self._from_random, self._from_spectrum]
         guesses = [(self._from_guess, n_states) for n_states in GUESSED_STATES]
+        if features is not None:
+            self._opening.insert(1, self._from_features)
+            guesses = [(self._from_features, n_states) for n_states in GUESSED_STATES] + guesses
         self._faint = itertools.cycle([(self._from_probe, 2), *guesses])
         self._lean = itertools.cycle([self._annealed_guess, self._annealed_vectors])
 
@@ -113,6 +130,13 @@ class Search:
             # Where hard labels cannot show the peak, a second way to the same evidence must do.
             confirmed = gain < margin if self.uncertain(best) else self.at_peak
             confirmed = confirmed and gain > -margin
+            if gain > margin or not self.settled:
+                spare = proposal.size > best.size and proposal.evidence < best.evidence + margin
+                self.settled = (
+                    spare
+                    and gain > -margin
+                    and (self.at_peak or same_grouping(self.graph, before, found))
+                )
             if (confirmed and self.least == self.most) or self._enough(best):
                 break
             failures += CONFIRMATION if confirmed else 1
@@ -121,6 +145,23 @@ class Search:
         if self.structured(best) and not best.propagated:
             best = max(best, self._refined(best), key=self._merit)
         return best
+
+    def groupings(self, best: Solution) -> list[Solution]:
+        """Return `best` and those of some quick restarts that rival it, the most evidence first.
+
+        The restarts end as soon as one finds the same grouping, as on a log that has only one.
+        """
+        found, base = [best], self.one_state.evidence
+        budget = replace(self.budget, effort=RESTART_EFFORT * self.budget.effort)
+        for _ in range(0 if self.settled else RESTARTS):
+            rival = Search(self.graph, best.size, best.size, budget, self.rng, self.features).run()
+            if len(found) == 1 and same_grouping(self.graph, best, rival):
+                break
+            if rival.size == best.size:
+                found.append(self.candidates.add(rival))
+        found.sort(key=lambda each: -each.evidence)
+        least = base + RIVAL_EVIDENCE * (found[0].evidence - base)
+        return [each for each in found if each.evidence >= least]
 
     def _enough(self, found: Solution) -> bool:
         height = flow.gain(found.flows) - flow.gain(self.one_state.flows)
@@ -147,7 +188,7 @@ class Search:
 
     def merged(self, found: Solution, least: int) -> Solution:
         """Merge states for as long as the evidence rises or they are too many, but keep `least`."""
-        if found.propagated and found.error < LOW_ERROR:
+        if found.propagated and found.error < LOW_ERROR and self.features is None:
             found = self._climb(found.labels, found.size)
         widest, first, self.at_peak = found, self.graph.first, False
         if found.propagated:
@@ -212,7 +253,7 @@ class Search:
         if not self.uncertain(best):
             return self._from_random(self._size(best, FIRST_STATES))
         start, n_states = next(self._faint)
-        if self._can_propagate(size := self._size(best, n_states)):
+        if self._can_propagate(size := self._size(best, n_states)) and self.graph.in_memory:
             return start(size)
         if self.least == self.most:
             return next(self._lean)(self._widened(self.most, SPARE_PROPAGATED))
@@ -235,7 +276,17 @@ class Search:
         ):
             return self._fresh(self.best)
         labels = starts.joint_start(graph.whole(), n_states, budget.svd_solver, self.rng)
-        found = self._climb(labels, size)
+        return self._improved(labels, size)
+
+    def _from_features(self, size: int) -> Solution:
+        if self.features is None or not self._can_propagate(size):
+            return self._fresh(self.best)
+        labels = feature_start(self.features, self.graph.whole(), size, self.rng)
+        return self._propagate(labels, size)
+
+    def _improved(self, labels: Ints, size: int, *, rough: bool = False) -> Solution:
+        """Climb from a start or, if that shows no structure, propagate from it."""
+        found = self._climb(labels, size, rough=rough)
         if self.structured(found) or not self._can_propagate(size):
             return found
         return self._propagate(labels, size)
@@ -262,7 +313,7 @@ class Search:
         labels = starts.annealed(
             self.graph, labels, flows, self.rng, budget.n_threads, budget.advance
         )
-        return self._climb(labels, flows.shape[1], rough=True)
+        return self._improved(labels, flows.shape[1], rough=True)
 
     def _widened(self, size: int, spare: int) -> int:
         n_states = size - self.graph.first
@@ -271,6 +322,8 @@ class Search:
 
     def uncertain(self, found: Solution) -> bool:
         """Tell whether a solution is beyond the judgement of hard labels."""
+        if found.propagated and self.features is not None:
+            return True  # It may owe its certainty to the features, which climbing ignores.
         return found.error > HIGH_ERROR or not self.structured(found)
 
     def _patience(self, best: Solution) -> int:
@@ -289,8 +342,7 @@ class Search:
         return (self.graph.n_edges + 4 * len(self.graph.free)) * padded(found.size)
 
     def _can_propagate(self, size: int) -> bool:
-        graph, limit = self.graph, self.budget.memory_limit
-        return graph.in_memory and propagation.memory_needed(graph.whole(), size) <= limit
+        return self.graph.propagation_memory(size) <= self.budget.memory_limit
 
     def _refined(self, found: Solution) -> Solution:
         if found.error > LOW_ERROR and self._can_propagate(found.size):
@@ -311,10 +363,11 @@ class Search:
         self, labels: Ints, size: int, guess: Floats | None = None, *, max_sweeps: int = 0
     ) -> Solution:
         found = propagation.propagate(
-            self.graph.whole(),
+            self.graph,
             labels,
             size,
             guess,
+            features=self.features,
             max_sweeps=max_sweeps or self._allowed(propagation.MAX_SWEEPS),
             advance=self.budget.advance,
         )

@@ -14,13 +14,12 @@ networks with hidden variables", Machine Learning 29, 1997.
 import numpy as np
 import scipy.sparse as sp
 
-from bmdp_fast._kernels import propagation as kernels
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast._kernels.vectors import padded
 from bmdp_fast.decoding.graphs import flows as flow
-from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.graphs.local_search import SETTLED, Advance, silent
+from bmdp_fast.decoding.graphs.sharded import AnyGraph
 from bmdp_fast.decoding.graphs.solution import Solution, edge_error, fit_prior
+from bmdp_fast.decoding.search.features import ContextFeatures, StateRegression
 
 MAX_SWEEPS = 300  # A guard against beliefs that neither settle nor stall. Reaching it warns.
 TOLERANCE = 5e-4  # Mean change of a belief in one sweep.
@@ -28,21 +27,6 @@ WINDOW = 10  # Sweeps over which the evidence must rise.
 CREEP = 0.01  # Nats per parameter that it gains in a window just by fitting noise.
 PRIOR_SWEEPS = 4  # Between fits of the prior, which changes slowly and is dear on small graphs.
 SWING = 4  # Sweeps that cover the cycles into which beliefs can fall.
-
-
-def memory_needed(graph: Graph, size: int) -> int:
-    """Return the bytes that one run takes."""
-    if graph.n_edges >= 2**31:
-        return 2**63
-    rows = graph.n_edges + 2 * graph.n_contexts + int(graph.degrees.max())
-    return 4 * padded(size) * rows + 16 * graph.n_edges
-
-
-def later_ends(graph: Graph) -> Ints:
-    """Return the end of each edge that a sweep visits last, whose cavity its slot must hold."""
-    indptr, targets, _, _ = graph.edges[0]
-    sources = np.repeat(np.arange(graph.n_contexts, dtype=np.int32), np.diff(indptr))
-    return np.maximum(sources, targets, out=sources)
 
 
 def _has_stalled(history: list[float], n_parameters: int) -> bool:
@@ -56,72 +40,48 @@ def _has_stalled(history: list[float], n_parameters: int) -> bool:
 
 
 def propagate(
-    graph: Graph,
+    graph: AnyGraph,
     labels: Ints,
     size: int,
     guess: Floats | None = None,
     *,
+    features: ContextFeatures | None = None,
     max_sweeps: int = MAX_SWEEPS,
     advance: Advance = silent,
 ) -> Solution:
     """Run from beliefs that are sure of `labels`, and from their flows or a `guess` at them.
 
-    A guess is held still at first, while the beliefs come into line with it.
+    A guess is held still at first, while the beliefs come into line with it. With `features`, each
+    context's prior is tilted by a regression on them, which is fitted to the beliefs.
     """
-    n_actions, width = graph.n_actions, padded(size)
-    beliefs = np.eye(size, width, dtype=np.float32)[labels]
-    cavities = beliefs[later_ends(graph)]
-    start = graph.flows(labels, size)
-    flows, held = (start, 0) if guess is None else (guess, WINDOW)
-    mass = np.zeros((n_actions + 1, width))
-    mass[:-1, :size], mass[-1, :size] = start.sum(axis=2), start.sum(axis=(0, 1))
-    recent = np.zeros(mass.shape, np.float32), np.zeros((n_actions, size, width), np.float32)
-    messages = np.empty((graph.degrees.max(), width), np.float32)
-    scratch = messages, np.empty(mass.shape, np.float32), np.empty((3, width), np.float32)
-    contexts = np.flatnonzero(graph.visits)
-    pieces = graph.pieces(contexts, 2**28 // (width * max(width, 32)))
+    run = graph.propagator(labels, size)
+    flows, held = (run.start, 0) if guess is None else (guess, WINDOW)
     members = sp.csc_array(
         (np.ones(graph.n_contexts, np.float32), graph.classes, np.arange(graph.n_contexts + 1))
     )
-    total = graph.n_transitions
+    regression = None if features is None else StateRegression(features, graph, size)
     history: list[float] = []
     converged = False
     while len(history) < max_sweeps and not converged:
         if fresh_prior := len(history) % PRIOR_SWEEPS == 0:
-            prior = fit_prior(graph, (members @ beliefs)[:, :size].astype(np.float64))
-        affinities = flow.affinities(flows)
-        table, pairs = flow.as_table(affinities, affinities, 1), np.zeros(recent[1].shape)
-        diagonal = np.ones((n_actions, width), np.float32)
-        diagonal[:, :size] = affinities.diagonal(axis1=1, axis2=2)
-        bethe, change = 0.0, 0.0
-        for piece in pieces:
-            part, moved = kernels.propagate(
-                graph.edges,
-                graph.slots,
-                piece,
-                graph.classes,
-                prior.table,
-                table,
-                diagonal,
-                beliefs,
-                cavities,
-                (mass, pairs),
-                recent,
-                scratch,
-                graph.visits,
-                float(total),
-            )
-            bethe, change = bethe + part, change + moved / (2 * total)
+            prior = fit_prior(graph, (members @ run.beliefs)[:, :size].astype(np.float64))
+            classes, log_priors = graph.classes, prior.table
+            if regression is not None:
+                regression.update(run.beliefs, prior.table)
+                classes, log_priors = (
+                    np.arange(graph.n_contexts),
+                    regression.log_priors(prior.table),
+                )
+        found, bethe, change = run.sweep(flow.affinities(flows), classes, log_priors)
         advance(1)
-        expected = np.einsum("as,ast,t->", mass[:-1, :size], affinities, mass[-1, :size]) / total
-        history.append(bethe + total - expected)
-        found = pairs[:, :, :size].transpose(0, 2, 1) * affinities
+        history.append(bethe - (regression.charge if regression else 0))
         if len(history) > held:
             flows = found
         if len(history) > held + 1:
             still = fresh_prior and change < TOLERANCE
             converged = still or _has_stalled(history[held:], flows.size)
 
+    beliefs, total = run.beliefs, graph.n_transitions
     # The Bethe estimate holds at a fixed point. Beliefs that still swing can overstate it, by an
     # amount of the second order in their change, for each transition.
     bethe = min(history[-1 if change < TOLERANCE else -SWING :]) - total * change**2

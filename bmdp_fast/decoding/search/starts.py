@@ -15,11 +15,10 @@ from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs import sharded
 from bmdp_fast.decoding.graphs.contexts import Contexts
-from bmdp_fast.decoding.graphs.graph import Graph
+from bmdp_fast.decoding.graphs.graph import Graph, later_ends
 from bmdp_fast.decoding.graphs.local_search import Advance
 from bmdp_fast.decoding.graphs.sharded import AnyGraph, stages
 from bmdp_fast.decoding.search.clustering import cluster
-from bmdp_fast.decoding.search.propagation import later_ends
 from bmdp_fast.linalg.svd import truncated_svd
 
 PROBE_SWEEPS = 25  # A division that grows by a tenth in each has then risen tenfold.

@@ -12,6 +12,7 @@ from bmdp_fast.decoding.graphs.contexts import Contexts
 from bmdp_fast.decoding.graphs.solution import Solution
 
 NEGLIGIBLE = 8.0  # A solution whose log-weight is this far behind has no say.
+SAME_LABELS = 0.002  # Of the visits. A climb may stop with about so many still to move.
 
 
 class Candidates:
@@ -83,6 +84,33 @@ def _error_if_true(graph: Contexts, labels: Ints, rival: Solution) -> float:
     table = members @ posteriors
     wrong = len(free) - table[linear_sum_assignment(table, maximize=True)].sum()
     return float(wrong / (len(free) + graph.first))
+
+
+def same_grouping(graph: Contexts, one: Solution, other: Solution) -> bool:
+    """Tell whether two solutions differ in no more labels than their own posteriors doubt."""
+    if one.size != other.size:
+        return False
+    cells = one.labels.astype(np.int64) * one.size + other.labels
+    table = np.bincount(cells, graph.visits, one.size**2).reshape(one.size, -1)
+    moved = 1 - table[linear_sum_assignment(table, maximize=True)].sum() / table.sum()
+    return bool(moved <= one.error + SAME_LABELS)
+
+
+def averaged(graph: Contexts, chosen: Solution, rivals: list[Solution]) -> Floats:
+    """Return the mean posteriors of several groupings, each matched to the states of the chosen.
+
+    A vote among them would predict worse than any one, as it mixes groups that do not fit together.
+    So the chosen labels stay, and no other state is counted as likelier than they are.
+    """
+    rows, own = graph.free, chosen.posteriors[:, graph.first : chosen.size]
+    result = chosen.posteriors.copy()
+    mean, labels = own[rows], own.argmax(axis=1)[rows]
+    for rival in rivals:
+        theirs = rival.posteriors[rows, graph.first : chosen.size]
+        mean += theirs[:, linear_sum_assignment(own[rows].T @ theirs, maximize=True)[1]]
+    mean[np.arange(len(rows)), labels] = mean.max(axis=1) * np.float32(1 + 1e-5)
+    result[rows, graph.first : chosen.size] = mean / mean.sum(axis=1, keepdims=True)
+    return result
 
 
 def pooled(posteriors: Floats, groups: Ints) -> Floats:

@@ -56,13 +56,14 @@ def decode(
         As in `bmdp_fast.read_counts`.
     shard_size : int
         About the most distinct transitions that leave one shard. Counts with no more than this
-        are decoded by one worker, with belief propagation and the spectral start.
+        are decoded by one worker, with all the starts.
 
     Returns
     -------
     LatentStateDecoder
         Its `counts_` holds only ids and totals, so `partial_fit` and the plots of counts refuse,
-        and `check` needs data. Lingering is not modelled.
+        and `check` needs data. Lingering is not modelled, copied episodes are not found, and
+        `context_features` cannot be used.
 
     Examples
     --------

@@ -5,8 +5,8 @@ import numpy as np
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.data.steps import Steps, tally
-from bmdp_fast.decoding.check import describe_fit
 from bmdp_fast.decoding.decoder import LatentStateDecoder
+from bmdp_fast.decoding.description import describe_fit
 from bmdp_fast.learning.offline.fitting import RewardTables
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 

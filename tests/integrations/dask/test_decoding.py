@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 
 import bmdp_fast as bf
+from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.graphs.sharded import ShardedAscent
 from bmdp_fast.decoding.search import starts
+from bmdp_fast.decoding.search.propagation import propagate
 from bmdp_fast.integrations.dask import counting, decode
 from bmdp_fast.integrations.dask.decoding import WorkerShards, distribute
 from bmdp_fast.tables.columns import ReadOptions
@@ -44,6 +46,31 @@ def test_the_cuts_between_shards_and_partitions_make_no_difference(fitted, log, 
     frame = dd.from_pandas(log.to_frame(), npartitions=2)
     other = decode(frame, random_state=0, shard_size=4000)
     np.testing.assert_array_equal(other.posteriors_, fitted.posteriors_)
+
+
+def test_propagation_in_shards_agrees_with_that_in_one_process_wherever_they_are_cut():
+    model = bf.generators.dirichlet_mdp(400, 3, 2, zipf=0.5, random_state=1)
+    ending = bf.BlockMDP(model.transitions, model.decoding, model.emissions, terminal_contexts=[7])
+    frame = ending.simulate(120, 21, random_state=0).to_frame()
+    whole = Graph(bf.read_counts(frame, terminal_contexts=[7]))
+    labels = whole.labels(model.decoding[whole.counts.context_ids[whole.free]])
+    source, options = dd.from_pandas(frame, npartitions=1), ReadOptions(terminal_contexts=[7])
+    wanted, found, recut = (
+        propagate(graph, labels, 4)
+        for graph in (whole, *(distribute(source, options, size, False) for size in (1500, 700)))
+    )
+    assert wanted.error > 0.03
+    assert found.evidence == pytest.approx(wanted.evidence, rel=0.02)
+    assert np.abs(found.posteriors - wanted.posteriors).sum(axis=1).mean() < 0.05
+    np.testing.assert_array_equal(recut.posteriors, found.posteriors)
+
+
+def test_states_are_described_and_steps_scored_from_the_totals(fitted, alone, log):
+    np.testing.assert_allclose(fitted.describe().ends, alone.describe().ends, atol=0.005)
+    np.testing.assert_allclose(fitted.reach(3).chance, alone.reach(3).chance, atol=0.03)
+    assert fitted.score_samples(log).mean() == pytest.approx(
+        alone.score_samples(log).mean(), abs=0.2
+    )
 
 
 def test_a_sweep_sends_only_the_bytes_in_the_manual(monkeypatch):
