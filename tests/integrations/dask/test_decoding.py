@@ -145,11 +145,11 @@ def test_partitions_whose_ids_differ_in_type_are_named(log, tmp_path, role):
 def test_a_file_that_a_worker_cannot_find_is_named(log, tmp_path, monkeypatch):
     for name in "ab":
         log[:5].to_frame().to_parquet(tmp_path / f"{name}.parquet")
-    files = counting.files_of(tmp_path)
+    files = counting.files_of(tmp_path, None)
     (tmp_path / "b.parquet").unlink()
     with pytest.raises(FileNotFoundError, match=r"b\.parquet"):
         decode([file.path for file in files])
-    monkeypatch.setattr(counting, "files_of", lambda source: files)
+    monkeypatch.setattr(counting, "files_of", lambda *_: files)
     with pytest.raises(FileNotFoundError, match=r"cannot find partition 1 \(.*b\.parquet\)"):
         decode(tmp_path)
 
