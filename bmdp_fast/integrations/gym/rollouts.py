@@ -151,8 +151,9 @@ class _Vector:
         self.stopped = self.idle = np.zeros(self.n, dtype=bool)
 
     def _observe(self, batch: Any, info: dict[str, Any]) -> None:
-        parts = gymnasium.vector.utils.iterate(self.env.observation_space, batch)
-        self.seen = self.read(batch if isinstance(batch, np.ndarray) else list(parts))
+        if not isinstance(batch, np.ndarray):
+            batch = list(gymnasium.vector.utils.iterate(self.env.observation_space, batch))
+        self.seen = self.read(batch)
         self.masks = _per_copy(info, "action_mask", self.n)
 
     def reset(self, seed: int) -> list[_Start]:
