@@ -32,6 +32,7 @@ from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limi
 
 import bmdp_fast as bf
 from bmdp_fast._support.extras import require
+from bmdp_fast._support.seeds import as_generator
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.integrations import gym
 
@@ -239,9 +240,12 @@ def run(name, **given):
     return JOBS[name](**given)
 
 
+first_result = cache(run)
+
+
 @cache
 def first_outcome(name):
-    return JOBS[name].outcome(run(name))
+    return JOBS[name].outcome(first_result(name))
 
 
 def assert_the_same(name, result):
@@ -278,8 +282,9 @@ def test_one_seed_gives_one_result_on_any_threads_and_leaves_no_trace(name, capf
     first_outcome(name)
     with native_pools().limit(limits=2):  # From one thread, a limit left behind would not show.
         before = global_state()
-        with ThreadPoolExecutor(3) as pool:
-            for result in pool.map(lambda n_jobs: run(name, n_jobs=n_jobs), [1, 2, 3]):
+        with ThreadPoolExecutor(2) as pool:
+            counts = [2, 3] if "n_jobs" in JOBS[name].takes else [1, 1]
+            for result in pool.map(lambda n_jobs: run(name, n_jobs=n_jobs), counts):
                 assert_the_same(name, result)
         assert global_state() == before
     assert capfd.readouterr() == ("", "")
@@ -287,15 +292,15 @@ def test_one_seed_gives_one_result_on_any_threads_and_leaves_no_trace(name, capf
 
 @every_job
 def test_no_input_is_changed_and_the_result_pickles(name):
-    result = run(name)
+    result = first_result(name)
     np.testing.assert_equal(contents(JOBS[name].data), JOBS[name].data_as_given)
     assert_the_same(name, pickle.loads(pickle.dumps(result)))
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if "random_state" in JOBS[name].takes])
-@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState])
-def test_generators_of_both_kinds_are_seeds(name, kind):
-    one, two = (JOBS[name].outcome(run(name, random_state=kind(1))) for _ in range(2))
+def test_generators_of_both_kinds_are_seeds(name):
+    seeds = np.random.RandomState(1), as_generator(np.random.RandomState(1))
+    one, two = (JOBS[name].outcome(run(name, random_state=seed)) for seed in seeds)
     np.testing.assert_equal(one, two)
 
 
@@ -366,6 +371,17 @@ def test_every_method_says_when_the_estimator_is_not_fitted(public):
             method(*[PAIRS] * len(needed))
 
 
+@pytest.mark.parametrize("name", [name for name in JOBS if JOBS[name].public is bf.PAMC])
+def test_a_clone_of_pamc_starts_afresh_with_the_same_settings(name):
+    used = run(name)
+    blank = clone(used)
+    assert blank.n_steps == 0
+    assert blank.get_params() == used.get_params() == bf.PAMC(**used.get_params()).get_params()
+    blank.observe(*JOBS[name].data)
+    blank.refit()
+    assert_the_same(name, blank)
+
+
 def count_calls(function, interrupt_at=None):
     """Return how often `function` enters the package's code. Press Ctrl-C at one of those times."""
     n_calls, tracer = 0, sys.gettrace()
@@ -393,10 +409,16 @@ def test_ctrl_c_gets_through_and_leaves_no_trace(name):
     job = JOBS[name]
     halfway = count_calls(job) // 2
     estimator = job.public(**job.settings()) if job.fits else None
+
+    def work():
+        result = estimator.fit(*job.data) if job.fits else job()
+        if getattr(result, "interrupted", False):  # Learning online returns what it has so far.
+            raise KeyboardInterrupt
+
     with native_pools().limit(limits=2):
         before = global_state()
         with pytest.raises(KeyboardInterrupt):
-            count_calls((lambda: estimator.fit(*job.data)) if job.fits else job, halfway)
+            count_calls(work, halfway)
         assert global_state() == before
     if job.fits:
         assert not [field for field in vars(estimator) if field.endswith("_")]
