@@ -11,7 +11,7 @@ import bmdp_fast as bf
 DOCS = Path(__file__).parent
 INTEGRATIONS = ("gym", "sb3", "minari", "dask")
 RESULTS = (
-    "learning.learned.LearnedPolicy",
+    "learning.offline.learned.LearnedPolicy",
     "learning.online.agent.OnlineResult",
     "planning.plans.Plan",
     "evaluation.estimates.ValueEstimate",

@@ -161,7 +161,7 @@ class Trajectories(Frozen):
     ) -> "Trajectories":
         """Build trajectories from a table or a D4RL-style dict, as `read_trajectories` does.
 
-        See there for `columns`, `gaps` and `terminated`.
+        See there for `columns`, `gaps`, `missing` and `terminated`.
 
         Examples
         --------

@@ -332,7 +332,7 @@ def schema_of(encoder: TemporalEncoder) -> Schema | None:
 def fit_encoder(encoder: TemporalEncoder, log: Trajectories) -> list[Warning]:
     """Fit `encoder`, and return the findings of which its `fit` would warn."""
     # A copy is fitted, so that an error or Ctrl-C cannot leave parts of two fits together.
-    vars(encoder).update(vars(copy(encoder)._fit(log)))
+    encoder.__dict__.update(vars(copy(encoder)._fit(log)))
     if encoder.has_structure_:
         return []
     return [
