@@ -113,6 +113,14 @@ def is_time(name: object) -> bool:
     return plain(name) in _spellings(" ".join(_TIMES))
 
 
+def date_beside(header: Sequence[Any], step: int) -> list[int]:
+    """Return the position of the column of dates that goes with one of times, if there is one."""
+    if not (clock := plain(header[step])).endswith("time"):
+        return []
+    dates = (clock.removesuffix("time") + "date", "date")
+    return [at for at, name in enumerate(header) if plain(name) in dates][:1]
+
+
 def step_series(header: Sequence[Any], member: Any = None) -> list[int]:
     """Return the positions of the longest series of names, such as y1, y2 or Jul.93, Aug.93.
 
@@ -321,9 +329,8 @@ class Schema:
                     f"{second!r}. Rename one, or choose with {option(role)}."
                 )
         found = {role: at if role in several else at[:1] for role, at in found.items()}
-        if "step" in found and (clock := plain(header[found["step"][0]])).endswith("time"):
-            dates = (clock.removesuffix("time") + "date", "date")
-            found["step"] += [at for at, name in enumerate(header) if plain(name) in dates][:1]
+        if "step" in found:
+            found["step"] += date_beside(header, found["step"][0])
         return _numbered(found)
 
     def _wide_columns(

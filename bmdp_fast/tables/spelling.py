@@ -16,6 +16,7 @@ UNCALCULATED = "#UNCALCULATED!"  # What stands in a workbook's text for a formul
 MAX_ID_LENGTH = 2**16  # Far beyond any address. A longer cell is a document, or a damaged file.
 MAX_NUMBER_LENGTH = 400  # The largest float has 309 digits. Matching longer text can take minutes.
 _SPACES = re.compile(r"[^\S\n]")
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 
 # Exactly three zeros could be a thousand, so "1.000" is not taken for 1.
@@ -188,6 +189,7 @@ def are_words(texts: list[str]) -> bool:
 def _tidy(text: str) -> str:
     if len(text) > MAX_NUMBER_LENGTH:
         return "?"
+    text = text if text.isascii() else text.translate(_FULL_WIDTH)
     text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
     if not text.replace(".", "").isdigit():
         text = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9])|%)", "", text)

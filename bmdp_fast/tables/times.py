@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -72,6 +73,25 @@ def read_times(table: Table, episodes: Ints) -> Array | None:
     if not readings:
         table.refuse(0, "the dates have the day first in some rows and the month first in others.")
     return readings[0]
+
+
+def feature_dates(table: Table, name: str, texts: list[str]) -> dict[str, Any] | None:
+    """Return the date that each distinct text of a feature spells, or None if they are no dates.
+
+    New rows are encoded one at a time, so a date must show its order of day and month by itself.
+    """
+    if max(map(len, texts), default=_MAX_LENGTH) >= _MAX_LENGTH:
+        return None
+    if all(re.match(_DIGITS, text) for text in texts):
+        table.refuse(
+            table.holds(name, texts[0].__eq__).argmax(),
+            f"the column {table.names[name]!r} has dates such as {texts[0]!r}. Save them year "
+            f"first, as in 2024-03-31, or name the other features with {option('context')}.",
+        )
+    if not any(all(re.match(form, text) for text in texts) for form in (r"\d{4}/\d", _WORDS)):
+        return None
+    dates = pd.to_datetime(texts, format="mixed", utc=True, errors="coerce").tz_convert(None)
+    return None if dates.hasnans else dict(zip(texts, dates, strict=True))
 
 
 def _read_clock(table: Table, texts: pd.Series, codes: Ints, episodes: Ints) -> Array:

@@ -23,6 +23,7 @@ from bmdp_fast.tables.columns import (
     USUAL_NAMES,
     ReadOptions,
     Schema,
+    date_beside,
     is_index,
     next_column,
     numbered_series,
@@ -35,6 +36,7 @@ from bmdp_fast.tables.rows import FlatLog, flat_log
 from bmdp_fast.tables.sources import whole_log
 from bmdp_fast.tables.spelling import NULLS, are_words
 from bmdp_fast.tables.table import FILE_SHIFT, Coded, Table
+from bmdp_fast.tables.times import feature_dates
 
 # A column of single values is the whole observation only under these names. Under another, such as
 # "state" or "activity", it is one feature among the rest.
@@ -115,6 +117,7 @@ class _Schema(Schema):
             if series := numbered_series(header, role):
                 found[role] = series
         taken = {at for positions in found.values() for at in positions}
+        taken |= set(date_beside(header, found["step"][0]) if "step" in found else ())
         spare = [at for at, name in enumerate(header) if at not in taken and not is_index(name)]
         # With no role at all, a line of numbers is data and not a header.
         headed = found or not any(re.match(r"[-+.]?\d", str(name)) for name in header)
@@ -201,9 +204,15 @@ def _cells(table: Table, name: str, given: Any) -> pd.Series:
     if table.spelled and values.dtype == object:
         texts = [str(value) for value in values]
         filled = [text for text in texts if text not in NULLS]
+        if (dates := feature_dates(table, name, filled)) is not None:
+            known = pd.DatetimeIndex([dates.get(text) for text in texts])
+            return pd.Series(known.take(column.codes, fill_value=pd.NaT))
+        bare = _without_unit(filled)
         # As numbers, "yes", "no" and the "F" of female would pass for truth values.
-        if re.search(r"\d", "".join(filled)) and not _are_labels(filled):
+        if re.search(r"\d", "".join(filled)) and not _are_labels(list(bare.values())):
+            column = Coded(column.codes, np.array([bare.get(text, "") for text in texts], object))
             problem = f"is no number, unlike the rest of the column {table.names[name]!r}."
+            table = replace(table, columns={name: column})
             return pd.Series(table.numbers(name, f"{problem} Correct it, or empty the cell."))
         truths = {text: text.lower() == "true" for text in filled}
         boolean = all(text.lower() in ("true", "false") for text in filled)
@@ -212,9 +221,21 @@ def _cells(table: Table, name: str, given: Any) -> pd.Series:
     return pd.Series(pd.api.extensions.take(values, column.codes, allow_fill=True))
 
 
+def _without_unit(texts: list[str]) -> dict[str, str]:
+    """Return each text without the sign of a currency, if all are amounts of one."""
+    for sign in "$€£¥":
+        if all(sign in text for text in texts):
+            return {text: text.replace(sign, "").strip() for text in texts}
+    return {text: text for text in texts}
+
+
 def _are_labels(texts: list[str]) -> bool:
-    """Tell text from numbers. One word among a few numerals, as in 1, 2 and 3+, makes all text."""
-    if len(texts) > features.MOST_NUMERALS:
+    """Tell text from numbers. One word among a few numerals, as in 1, 2 and 3+, makes all text.
+
+    Beside a fraction or a spreadsheet's error, the word is a slip.
+    """
+    measured = any(re.fullmatch(r"-?\d*[.,]\d+|#.*[!?]", text) for text in texts)
+    if measured or len(texts) > features.MOST_NUMERALS:
         return are_words(texts)
     return any(are_words([text]) for text in texts)
 

@@ -157,3 +157,17 @@ def test_bad_sources_name_their_cause(tmp_path):
         bf.read_trajectories({"obs": [[0.5, 1], [1]], "step": [0, 1]})
     with pytest.raises(ValueError, match="the next ones have"):
         bf.read_trajectories(d4rl() | {"next_observations": np.zeros((9, 2))})
+
+
+def test_features_as_spreadsheets_spell_them(file):
+    def read(*cells):
+        rows = (f"2024-03-01,9:0{at},{cell}\n" for at, cell in enumerate(cells))
+        return bf.read_trajectories(file("date,time,x\n" + "".join(rows))).observations.tolist()
+
+    assert read("$1.5", "-$20") == read("\uff11.5", "-20") == [[1.5], [-20]]
+    assert read("2 Jan 1970", "3 Jan 1970") == read("1970/1/2", "1970/1/3") == [[86400], [172800]]
+    with pytest.raises(ValueError, match="Save them year first"):
+        read("02/01/1970", "03/01/1970")
+    for slip in ("about 3", "#DIV/0!"):
+        with pytest.raises(ValueError, match=r"line 4: .* is no number"):
+            read("1.5", "2", slip)
