@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from xopen import xopen
 
 import bmdp_fast as bf
 
@@ -102,6 +103,16 @@ def test_saved_file_reads_like_the_clean_one(read, content):
 @pytest.mark.parametrize("name", ["log.txt", "log", "log.dat", "LOG.CSV"])
 def test_a_header_makes_a_table_under_any_name(read, name):
     assert_is_the_clean_log(read(CLEAN, name))
+
+
+def test_zstandard(tmp_path):
+    with xopen(tmp_path / "log.csv.zst", "wb", threads=0) as file:
+        file.write(CLEAN.encode())
+    assert_is_the_clean_log(bf.read_episodes(tmp_path / "log.csv.zst"))
+
+
+def test_a_cell_does_not_name_the_encoding(read):
+    assert "café" in read(contexts("<meta charset=windows-1252>", "café")).context_ids
 
 
 def test_zip_of_one_file(tmp_path):

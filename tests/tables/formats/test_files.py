@@ -390,6 +390,11 @@ def test_a_column_that_is_not_read_may_have_any_type():
     assert len(bf.Trajectories.from_frame(frame, columns={"context": ["context"]})) == 1
 
 
+def test_polars_categories():
+    frame = pl.DataFrame({"context": pl.Series(["b", "a"], dtype=pl.Categorical)})
+    assert paths(bf.Episodes.from_frame(frame)) == [["b", "a"]]
+
+
 def test_an_array_for_each_episode(tmp_path):
     np.savez(tmp_path / "ids.npz", first=[1, 2, 3], second=[3, 1])
     assert paths(bf.read_episodes(tmp_path / "ids.npz", layout="lines")) == [[1, 2, 3], [3, 1]]
