@@ -22,21 +22,23 @@ from bmdp_fast.integrations.gym import WithholdRewards
 ENCODED = ["PAMC, encoder", "PAMC, encoder, RND"]
 WITHHELD = [*common.METHODS, *ENCODED]
 # Nothing is left to fill in. "Replacing" puts estimates in the revealed rewards' place.
-SPARSE = [common.RANDOM, "full rewards", "RND", *ENCODED, "PAMC, encoder, replacing"]
+SPARSE = [common.RANDOM, "full rewards", "RND", "PAMC", "PAMC, RND", "PAMC, replacing"]
 N_ENVS = 8  # And so eight steps per update.
 REFIT_EVERY = 5000  # As in the paper. The encoder is fitted to as many random steps.
 MOST_STORED = 200_000
 
 
 class RNDBuffer(ReplayBuffer):
-    """Add RND's bonus alone: a PAMC that is shown no reward gives nothing else."""
+    """Add RND's bonus alone: that of a PAMC which sees none of the rewards."""
 
     def __init__(self, *args: Any, seed: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.blind = bf.PAMC(bonus="rnd", random_state=seed)
+        self.blind = bf.PAMC(bonus="rnd", refit_every=None, random_state=seed)
 
     def add(self, before: Any, after: Any, actions: Any, rewards: Any, *rest: Any) -> None:
-        bonuses = self.blind.shaped_rewards(after, actions)
+        if not self.blind.n_steps:  # Two made-up rewards give the bonus a scale: at most 0.025.
+            self.blind.observe(after[:2], actions[:2], [0, 0.1])
+        bonuses = self.blind.shaped_rewards(after, actions, revealed=np.zeros(len(after)))
         self.blind.observe(after, actions, np.full(len(after), np.nan))
         super().add(before, after, actions, rewards + bonuses, *rest)
 
