@@ -33,7 +33,7 @@ def load(monkeypatch):
     ("study", "packages", "options", "n_methods"),
     [
         ("control", [SB3], "--env Pendulum-v1 --reveal 0.5", 5),
-        ("games", [SB3], "--withheld CartPole-v1 --sparse FrozenLake-v1 --reveal 0.5", 9),
+        ("games", [SB3], "--withheld CartPole-v1 --sparse FrozenLake-v1 --reveal 0.5", 10),
         ("games", [SB3, "minatar", "minigrid"], "--methods PAMC --reveal 0.2", 1),
         ("many_tasks", [SB3, "metaworld"], "--tasks reach-v3 push-v3 --reveal 0.25", 6),
         ("offline", ["d3rlpy", "gymnasium_robotics"], "--steps 6 --log-size 300 --reveal 0.2", 5),

@@ -21,7 +21,6 @@ from bmdp_fast.regression.trees import boost_means
 N_FOLDS = 3  # Each costs a fit of every candidate, and they settle only a few shares.
 N_RUNS = 30  # Folds are made of runs of rows, since neighbours in time are near copies.
 MOST_PRODUCTS = 256  # In one regression, whose time grows with their square.
-INFLATION = 1.4  # Of the degrees of freedom. The plain criterion now and then interpolates noise.
 
 
 class Regressor(Protocol):
@@ -56,7 +55,7 @@ class Bilinear:
     def __call__(self, matrix: Floats) -> Floats:
         first, second, _ = np.split(matrix, np.cumsum([len(self.phi), len(self.psi)]), axis=1)
         products = (first @ self.phi)[:, :, None] * (second @ self.psi)[:, None, :]
-        # Products are many and most are idle, so they are penalised more than the columns.
+        # Squares, and products still more, are mostly idle. Scaled down, they are penalised more.
         products = products.reshape(len(matrix), -1) / 4
         return np.hstack([matrix, matrix[:, self.curved] ** 2 / 2, products])
 
@@ -78,7 +77,7 @@ class Quadratic:
     def __call__(self, matrix: Floats) -> Floats:
         components = matrix[:, : len(self.axes)] @ self.axes
         first, second = np.triu_indices(self.axes.shape[1])
-        return np.hstack([matrix, components[:, first] * components[:, second] / 2])
+        return np.hstack([matrix, components[:, first] * components[:, second]])
 
 
 def _leading_axes(matrix: Floats, most: int) -> Floats:
@@ -110,7 +109,7 @@ class Expanded(NamedTuple):
         cls, terms: Bilinear | Quadratic | Bumps, matrix: Floats, targets: Floats, weights: Floats
     ) -> Self:
         """Fit the coefficients, and choose their penalty."""
-        return cls(terms, fit_ridge(matrix, targets, weights, expand=terms, inflation=INFLATION))
+        return cls(terms, fit_ridge(matrix, targets, weights, expand=terms))
 
     def predict(self, matrix: Floats) -> Floats:
         """Return the fitted means [row, 1]."""

@@ -54,12 +54,10 @@ def fit_ridge(
     weights: Floats | None = None,
     *,
     expand: Callable[[Floats], Floats] = np.asarray,
-    inflation: float = 1.0,
 ) -> Linear:
     """Fit the mean of `targets`, [row] or [row, output], on the columns of ``expand(matrix)``.
 
-    Only a block of rows is expanded at a time. In choosing the penalty, each degree of freedom
-    counts `inflation` times.
+    Only a block of rows is expanded at a time.
     """
     n_rows = len(matrix)
     targets = targets.reshape(n_rows, -1)
@@ -80,7 +78,7 @@ def fit_ridge(
     centre, spectrum, moments = origin + offset, np.maximum(spectrum, 0), axes.T @ moments
     inverses = 1 / (spectrum + RIDGES[:, None])
     explained = inverses * (2 - spectrum * inverses) @ np.square(moments).sum(axis=1)
-    free = 1 - (1 + inflation * inverses @ spectrum) * (shares @ shares)
+    free = 1 - (1 + inverses @ spectrum) * (shares @ shares)
     risks = np.maximum(np.square(targets).sum() - explained, 0) / np.maximum(free, 1e-9) ** 2
     best = np.argmin(np.where(free > 0, risks, np.inf)) if (free > 0).any() else -1
     coefficients = axes @ (inverses[best, :, None] * moments)
