@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Array, Ints
+from bmdp_fast._kernels.types import Array, Bools, Ints
 from bmdp_fast.data.counts import (
     Entries,
     TransitionCounts,
@@ -62,7 +62,8 @@ def dead_codes(visits: Array, departures: Array, terminal: Ints) -> Ints:
     while True:
         explained = rare[dead].sum()
         cut_off = (n_stops - explained) / max(n_visits - explained, 1)
-        if not (found := ~dead & (cut_off**rare * len(visits) < BY_CHANCE)).any():
+        found: Bools = ~dead & (cut_off**rare * len(visits) < BY_CHANCE)
+        if not found.any():
             return np.delete(np.arange(len(visits) + len(terminal)), terminal)[unleft[dead]]
         dead |= found
 

@@ -17,7 +17,7 @@ import scipy.sparse as sp
 from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import connected_components
 
-from bmdp_fast._kernels.types import Bools, Floats, Ints
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.linalg.multigrid import solve_chain
 from bmdp_fast.models.dynamics import Model, SparseDynamics, dynamics_of, has_endings, select
@@ -89,7 +89,7 @@ def long_run(chain: Any, start: Floats, *, n_timed: int | None = None) -> Floats
     leaky = _can_be_left(moves, classes)
     transient, closed = np.flatnonzero(leaky[classes]), np.flatnonzero(~leaky[classes])
     if n_classes - leaky.sum() == 1:
-        reached = (~leaky).astype(np.float64)
+        reached: Array = (~leaky).astype(np.float64)
     else:
         arrivals = _arrivals(moves, transient, start)
         reached = np.bincount(classes[closed], arrivals[closed], n_classes)
