@@ -23,7 +23,8 @@ from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded, threads_for
 from bmdp_fast._support.warnings import NoStructureWarning
 from bmdp_fast.data.alignment import known_entries
-from bmdp_fast.data.counts import TransitionCounts
+from bmdp_fast.data.counts import TransitionCounts, with_terminal_contexts
+from bmdp_fast.data.endings import dead_ends
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.splitting import split_counts
 from bmdp_fast.decoding import description, estimation, inputs, scoring, spectral, warm
@@ -36,6 +37,7 @@ from bmdp_fast.decoding.graphs.sharded import (
     Groups,
     ShardedGraph,
     arrivals_of,
+    graph_endings,
     graph_of,
     whole_counts,
 )
@@ -45,7 +47,11 @@ from bmdp_fast.decoding.search.loop import SearchBudget
 from bmdp_fast.io.readers import as_counts
 from bmdp_fast.linalg.svd import SOLVERS
 from bmdp_fast.models.block_mdp import BlockMDP
-from bmdp_fast.models.smoothed_mdp import MAX_CELLS, SmoothedMDP, step_probabilities
+from bmdp_fast.models.smoothed_mdp import (
+    MAX_CELLS,
+    next_context_model,
+    step_probabilities,
+)
 from bmdp_fast.tables.ids import as_contexts, lookup_known, preview
 
 CLOSE_ENOUGH = 0.99  # The check's refit stops at this share of the decoder's own log-likelihood.
@@ -112,7 +118,10 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         Whether the states beat a single one. If not, a `NoStructureWarning` is issued and the
         posteriors are flat.
     model_ : BlockMDP
-        Of all the transitions, so a context that stays put counts as staying in its state.
+        A context that stays put counts as staying in its state. Its episodes end as the log's do.
+    dead_ends_ : array
+        Ids of the contexts that end every episode, though the log did not say so. Up to eight are
+        made terminal. If there are more, reaching one is among the `endings` of `model_`.
     stay_probabilities_ : (n,) array
         Each context's chance of staying put. They are zero unless lingering is modelled.
     counts_ : TransitionCounts
@@ -178,7 +187,9 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         `init` gives labels to start from, as a Series or dict by id or as an array in the order of
         the sorted ids. Contexts may be left out or marked -1. States then keep their numbers.
         """
-        return self._warn(self._fit(X, check_parameters(self), init, restarts=init is None))
+        return self._warn(
+            self._fit(X, check_parameters(self), init, restarts=init is None, declare=True)
+        )
 
     @single_threaded()
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -191,18 +202,23 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
             return self.fit(X)
         check_parameters(self)
         counts = whole_counts(self.counts_, "partial_fit", "Decode the old and new data together.")
+        # The new data may show that episodes go on from a dead end after all.
+        declared = counts.terminal_contexts[~np.isin(counts.terminal_contexts, self.dead_ends_)]
+        counts = with_terminal_contexts(counts, declared)
         log, n_copies = inputs.without_copies(inputs.as_log(X))
         counts, n_copies = counts + as_counts(log, n_jobs=self.n_jobs), n_copies + self.n_copies_
         if self.has_structure_:
             n_states, labels = self._n_free, pd.Series(self.labels_, index=self.contexts_)
             names, terminal = self._names, self.counts_.terminal_contexts
             init = labels.where(labels < n_states, -1)
-            findings = self._fit(counts, n_states, init, restarts=self.n_groupings_ > 1)
+            findings = self._fit(
+                counts, n_states, init, restarts=self.n_groupings_ > 1, declare=True
+            )
             self._names[:n_states] = names[:n_states]
             states = self.predict(terminal)
             self._names[states[states >= n_states]] = names[n_states:][states >= n_states]
         else:
-            findings = self._fit(counts, check_parameters(self), None, restarts=True)
+            findings = self._fit(counts, check_parameters(self), None, restarts=True, declare=True)
         self.n_copies_: int = n_copies
         return self._warn(findings)
 
@@ -224,17 +240,25 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         init: Any,
         *,
         restarts: bool = False,
+        declare: bool = False,
         enough: float = math.inf,
     ) -> list[Warning]:
-        """Set the fitted attributes, and return the findings."""
+        """Set the fitted attributes, and return the findings.
+
+        With `declare`, a few dead ends are made terminal contexts.
+        """
         n_threads = count_threads(self.n_jobs)
         # A stream of our own can spawn others, whatever kind of generator the user passed.
         rng = np.random.default_rng(as_generator(self.random_state).integers(2**63))
         graph: AnyGraph
         if isinstance(data, ShardedGraph):
             graph, features, rows, n_copies = data, None, None, 0
+            dead = data.dead_ends
         else:
             log, counts, features, n_copies = self._read(data)
+            dead = dead_ends(counts)
+            if declare:
+                counts = inputs.with_few_dead_ends(counts, dead, n_states or 1)
             training, rows = counts, None if features is None else features.rows_of(counts)
             if self.split_samples:
                 training, held_out = _split(log, counts, 0.5, rng)
@@ -270,6 +294,7 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         if features is not None and found.structured:
             described = estimation.unvisited(graph)
             labels[described] = graph.first + found.posteriors[described].argmax(axis=1)
+        self.dead_ends_: Array = dead
         self._set_states(
             graph, source, labels, found.posteriors, described, found.lingers, n_threads
         )
@@ -308,6 +333,12 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
             estimation.plug_in(source, labels, size, flows=flows, described=described),
             size,
         )
+        self._endless_model: BlockMDP | None = None  # Also of the transitions that end episodes.
+        if (endings := graph_endings(source, self.dead_ends_)) is not None:
+            self._endless_model = self.model_
+            self.model_ = estimation.plug_in(
+                source, labels, size, flows=flows, described=described, endings=endings
+            )
         self.labels_ = estimation.public_labels(graph, labels, size)
         self.labels_[described] = labels[described] - graph.first
         self._names: Array = np.full(size, "", dtype=object)
@@ -550,7 +581,7 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         cells = max(counts.n_contexts, (self.n_states_ + 1) ** 2) * counts.n_actions
         if not isinstance(counts, TransitionCounts) or cells > MAX_CELLS:
             return None
-        return partial(step_probabilities, SmoothedMDP.from_counts(counts, self.labels_))
+        return partial(step_probabilities, next_context_model(counts, self.labels_))
 
     def score(self, X: Any, y: None = None) -> float:
         """Return the mean log-probability, in nats, of each transition's next context.
@@ -571,7 +602,8 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
 
     def _probabilities(self, sources: Ints, actions: Ints, targets: Ints) -> Floats:
         """Return P(target | source, action) for arrays of codes, stays included."""
-        moves = estimation.probabilities(self._move_model or self.model_, sources, actions, targets)
+        model = self._move_model or self._endless_model or self.model_
+        moves = estimation.probabilities(model, sources, actions, targets)
         if self._move_model is None:
             return moves
         stays = self.stay_probabilities_[sources]
@@ -665,6 +697,7 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         if X is None:
             X = whole_counts(self.counts_, "check", "Pass a part of the log as X.")
         log, counts, *_ = self._read(X)
+        counts = inputs.with_few_dead_ends(counts, dead_ends(counts), self._n_free)
         train, test = _split(log, counts, test_size, rng)
         other = clone(self).set_params(
             split_samples=False, lingering=self._move_model is not None, random_state=rng
@@ -674,7 +707,7 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         other._fit(train, min(self._n_free, count_free(train)), None, enough=enough)
         return check_model(
             self.describe(),
-            other.model_,
+            other._endless_model or other.model_,
             train,
             test,
             counts,
@@ -719,7 +752,8 @@ def fit_states(decoder: LatentStateDecoder, log: Any) -> list[Warning]:
     """Fit `decoder`, and return the findings of which its `fit` would warn.
 
     It is for methods that decode as one of their steps, and know which findings matter. It makes
-    no restarts, so its posteriors describe only the grouping that it found.
+    no restarts, so its posteriors describe only the grouping that it found. The log's terminal
+    contexts stay as they are.
     """
     return decoder._fit(log, check_parameters(decoder), None)
 
@@ -727,9 +761,12 @@ def fit_states(decoder: LatentStateDecoder, log: Any) -> list[Warning]:
 def _split(
     log: inputs.Log, counts: TransitionCounts, test_size: float, rng: np.random.Generator
 ) -> tuple[TransitionCounts, TransitionCounts]:
-    """Return training and test counts, both with all the ids of `counts`."""
-    train, test = split_counts(log, counts, test_size, rng)
-    return inputs.with_ids(train, counts.context_ids), inputs.with_ids(test, counts.context_ids)
+    """Return training and test counts, with the ids and the terminal contexts of `counts`."""
+    train, test = (
+        with_terminal_contexts(inputs.with_ids(part, counts.context_ids), counts.terminal_contexts)
+        for part in split_counts(log, counts, test_size, rng)
+    )
+    return train, test
 
 
 def _no_structure(counts: Counted, n_decoded: int) -> str:

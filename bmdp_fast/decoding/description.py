@@ -13,7 +13,7 @@ from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.graphs.sharded import Groups
 from bmdp_fast.decoding.inputs import FeatureTable
 from bmdp_fast.regression.side_features import HIGH
-from bmdp_fast.tables.ids import is_text
+from bmdp_fast.tables.ids import is_text, preview
 
 TYPICAL = 6  # Contexts that are listed for each state, which fill a line.
 NAME_PARTS, NAME_LENGTH = 3, 28  # A name takes more contexts only while it fits a picture's label.
@@ -231,6 +231,9 @@ def describe_certainty(decoder: Any) -> str:
         text = f"Other groupings fit about as well, and {error} could be in another state."
     else:
         text = f"If the block model holds, {error} are mislabelled."
+    if len(decoder.dead_ends_):
+        names = preview(decoder.dead_ends_)
+        text += f" Episodes that reach {names} never go on, so they count as ended."
     if decoder.n_copies_:
         text += f" {decoder.n_copies_:,} episodes were left out as copies of others."
     return text

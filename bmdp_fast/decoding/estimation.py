@@ -8,6 +8,7 @@ from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._support.arguments import check_codes, check_shape
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs.contexts import Contexts, Counted
+from bmdp_fast.decoding.graphs.endings import Endings, ended_flows, ending_chances
 from bmdp_fast.models.block_mdp import BlockMDP
 
 UNSEEN = 0.5  # Imaginary arrivals at every context.
@@ -60,24 +61,33 @@ def plug_in(
     smooth: bool = True,
     flows: Floats | None = None,
     described: Ints | None = None,
+    endings: Endings | None = None,
 ) -> BlockMDP:
     """Estimate p, q and the initial distribution, from the labels' own `flows` unless given.
 
     q counts arrivals only, since first contexts come from the initial distribution. The `described`
     contexts are known only by their features, and may be a whole catalogue. As Good and Turing
     would, they get no more arrivals between them than there are contexts that were reached once.
+
+    The `endings` are left out of p and q, except where a row or a state would be left with nothing.
     """
     counts = graph.counts
     flows = graph.flows(labels, size) if flows is None else flows
-    transitions = flow.smoothed(flows, flow.marginal_gain(flows)[1])
-    arrivals = graph.arrivals + UNSEEN
+    transitions, reached = _rows(flows, smooth=smooth), graph.arrivals
+    if (
+        endings is not None
+        and (going := flows - ended_flows(endings.ended, labels, flows.shape)).any()
+    ):
+        kept = going.any(axis=2) | ~flows.any(axis=2)
+        transitions[kept] = _rows(going, smooth=smooth)[kept]
+        lost = np.bincount(endings.ended.targets, endings.ended.counts, len(labels))
+        reached = reached - lost * going.any(axis=(0, 1))[labels]
+    arrivals = reached + UNSEEN
     if described is not None and len(described):
-        share = (np.count_nonzero(graph.arrivals == 1) + 1) / len(described)
-        arrivals[described] = graph.arrivals[described] + min(share, UNSEEN)
+        share = (np.count_nonzero(reached == 1) + 1) / len(described)
+        arrivals[described] = reached[described] + min(share, UNSEEN)
     if not smooth:
-        rows = flows.sum(axis=2, keepdims=True)
-        np.divide(flows, rows, out=transitions, where=rows > 0)
-        arrivals = graph.arrivals + (np.bincount(labels, graph.arrivals, size) == 0)[labels]
+        arrivals = reached + (np.bincount(labels, reached, size) == 0)[labels]
     order = public_order(graph, size)
     # Counts without episodes have no first contexts, so the departures stand in for them.
     starts = counts.starts if counts.starts.any() else graph.visits - graph.arrivals
@@ -86,10 +96,20 @@ def plug_in(
         np.argsort(order)[labels],
         arrivals / np.bincount(labels, arrivals)[labels],
         starts / starts.sum(),
+        endings=None if endings is None else ending_chances(endings, labels),
         terminal_contexts=counts.terminal_contexts,
         context_ids=counts.context_ids,
         action_ids=counts.action_ids,
     )
+
+
+def _rows(flows: Floats, *, smooth: bool) -> Floats:
+    """Return p. A row with no transition is smoothed in any case."""
+    transitions = flow.smoothed(flows, flow.marginal_gain(flows)[1])
+    if not smooth:
+        totals = flows.sum(axis=2, keepdims=True)
+        np.divide(flows, totals, out=transitions, where=totals > 0)
+    return transitions
 
 
 def probabilities(model: BlockMDP, sources: Ints, actions: Ints, targets: Ints) -> Floats:

@@ -10,10 +10,12 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas
 from bmdp_fast._support.threads import spans
 from bmdp_fast.data.copies import RARE, copy_groups
-from bmdp_fast.data.counts import TransitionCounts, counts_from_codes
+from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, with_terminal_contexts
 from bmdp_fast.data.embedded import Embedded
 from bmdp_fast.data.episodes import Episodes, content_draws, episodes_from_table
 from bmdp_fast.data.labelled import terminals_of
+from bmdp_fast.decoding.graphs.endings import MAX_DEAD_ENDS
+from bmdp_fast.decoding.graphs.graph import count_free
 from bmdp_fast.io.readers import as_counts
 from bmdp_fast.io.tallies import are_loose
 from bmdp_fast.regression.design import Design
@@ -64,6 +66,14 @@ def without_copies(log: Log) -> tuple[Log, int]:
     originals = np.sort(np.unique(copy_groups(log), return_index=True)[1])
     n_copies = len(log) - len(originals)
     return (log[originals], n_copies) if n_copies > by_chance else (log, 0)
+
+
+def with_few_dead_ends(counts: TransitionCounts, dead: Array, n_states: int) -> TransitionCounts:
+    """Declare the `dead` ids terminal, if they are few and leave enough contexts for the states."""
+    if not 0 < len(dead) <= MAX_DEAD_ENDS:
+        return counts
+    declared = with_terminal_contexts(counts, [*counts.terminal_contexts, *dead])
+    return declared if count_free(declared) >= n_states else counts
 
 
 def asked_codes(known: Array, X: Any) -> tuple[Ints, Ints | None]:

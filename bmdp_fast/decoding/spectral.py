@@ -24,10 +24,12 @@ from bmdp_fast._support.arguments import check_floats, check_integer
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded, thread_map
 from bmdp_fast.data.counts import TransitionCounts, entries_of
+from bmdp_fast.data.endings import dead_ends
 from bmdp_fast.data.trimming import TrimmingWarning, trimmed_contexts, trimmed_matrices
 from bmdp_fast.decoding.estimation import check_labels, plug_in, public_labels
 from bmdp_fast.decoding.graphs.graph import Graph, best_states
 from bmdp_fast.decoding.graphs.local_search import Advance, score_table, silent
+from bmdp_fast.decoding.graphs.sharded import graph_endings
 from bmdp_fast.decoding.graphs.solution import Labelling
 from bmdp_fast.decoding.search.clustering import cluster
 from bmdp_fast.io.readers import as_counts
@@ -192,7 +194,9 @@ def estimate_model(counts: TransitionCounts, labels: ArrayLike, *, smooth: bool 
     """
     graph = Graph(as_counts(counts))
     states, size = check_labels(graph, "labels", labels)
-    return plug_in(graph, states, size, smooth=smooth)
+    return plug_in(
+        graph, states, size, smooth=smooth, endings=graph_endings(graph, dead_ends(graph.counts))
+    )
 
 
 def improve(

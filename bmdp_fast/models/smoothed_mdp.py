@@ -12,7 +12,7 @@ from bmdp_fast._support.arguments import as_pandas, check_codes, check_shape
 from bmdp_fast._support.frozen import replaced
 from bmdp_fast._support.threads import single_threaded, spans
 from bmdp_fast.data.alignment import recode
-from bmdp_fast.data.counts import TransitionCounts, flagged_entries
+from bmdp_fast.data.counts import TransitionCounts, flagged_entries, without_endings
 from bmdp_fast.data.endings import ending_at_dead_ends
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled, terminals_of
@@ -222,15 +222,22 @@ def smooth(
     return model
 
 
+def next_context_model(
+    counts: TransitionCounts, labels: Ints, n_tuning: int = MAX_TUNING
+) -> SmoothedMDP:
+    """Return the model of where transitions lead, whether or not they end their episodes."""
+    counts = without_endings(counts)
+    table = _count_table(counts, counts)
+    initial = np.full(counts.n_contexts, 1 / counts.n_contexts)
+    return smooth(counts, table, labels, initial, n_tuning=n_tuning)
+
+
 def held_out_scores(
     train: TransitionCounts, test: TransitionCounts, labellings: list[Ints], n_tuning: int
 ) -> list[float]:
-    """Score on `test` the smoothed model of `train` under each labelling of its contexts."""
-    table, initial = _count_table(train, train), np.full(train.n_contexts, 1 / train.n_contexts)
-    return [
-        smooth(train, table, labels, initial, n_tuning=n_tuning).score(test)
-        for labels in labellings
-    ]
+    """Score on `test` the `next_context_model` of `train` under each labelling of its contexts."""
+    test = without_endings(test)
+    return [next_context_model(train, labels, n_tuning).score(test) for labels in labellings]
 
 
 def check_cells(n_contexts: int, n_actions: int, n_states: int = 1) -> None:

@@ -15,7 +15,9 @@ from bmdp_fast.completion.solver.features import FeatureTerm
 from bmdp_fast.completion.table import CompletedTable
 from bmdp_fast.completion.uncertainty.gate import Gate
 from bmdp_fast.completion.uncertainty.intervals import Calibration
+from bmdp_fast.data.counts import Entries
 from bmdp_fast.decoding.decoder import LatentStateDecoder
+from bmdp_fast.decoding.graphs.endings import Endings
 from bmdp_fast.decoding.graphs.sharded import CountTotals
 from bmdp_fast.persistence.fields import (
     COUNT,
@@ -36,6 +38,7 @@ from bmdp_fast.persistence.fields import (
 )
 from bmdp_fast.persistence.options import Limits, Option, estimator_record
 from bmdp_fast.persistence.values import BLOCK_MDP, COUNTS, IDS
+from bmdp_fast.tables.ids import terminal_codes
 
 
 def _derive_decoder(decoder: Any) -> None:
@@ -46,11 +49,30 @@ def _derive_decoder(decoder: Any) -> None:
         decoder.stay_probabilities_ = np.zeros(len(decoder.contexts_))
     if (decoder.stay_probabilities_ > 1).any():
         raise ValueError("stay_probabilities has values above 1")
+    if decoder.dead_ends_ is None:
+        decoder.dead_ends_ = decoder.contexts_[:0]
+    terminal_codes(decoder.contexts_, decoder.dead_ends_)
     if decoder._names is None:
         decoder._names = np.full(decoder.n_states_, "", dtype=object)
     if decoder._names.dtype != object:
         raise ValueError("the names of the states are not text")
 
+
+ENDINGS = Record(
+    Endings,
+    {
+        "ended": Record(
+            Entries,
+            {
+                "sources": Numbers(np.int64, "ended", low=0, below="n"),
+                "actions": Numbers(np.int64, "ended", low=0, below="a"),
+                "targets": Numbers(np.int64, "ended", low=0, below="n"),
+                "counts": counts("ended"),
+            },
+        ),
+        "tries": floats("n choices", low=0),
+    },
+)
 
 COUNT_TOTALS = Record(
     CountTotals,
@@ -59,6 +81,7 @@ COUNT_TOTALS = Record(
         **dict.fromkeys(("starts", "departures", "arrivals", "repeats"), counts("n")),
         "flows": floats("a groups groups", low=0),
         "groups": codes("n", "groups"),
+        "endings": Added(3, Maybe(ENDINGS)),
     },
 )
 
@@ -84,6 +107,8 @@ DECODER = estimator_record(
         ),
         "stay_probabilities_": Added(2, floats("n", low=0)),
         "_move_model": Added(2, Maybe(BLOCK_MDP)),
+        "_endless_model": Added(3, Maybe(BLOCK_MDP)),
+        "dead_ends_": Added(3, Ids("deadEnds")),
         "n_groupings_": Added(3, COUNT, 1),
         "n_copies_": Added(3, COUNT, 0),
         "_names": Added(3, Ids("s", vocabulary=False)),

@@ -106,7 +106,7 @@ COUNTS = Record(
     _counts_parts,
 )
 
-ENDINGS = Added(3, Maybe(floats("n a | n")))
+ENDING_CHANCES = Added(3, Maybe(floats("n a | n")))
 
 
 def _endings_part(model: BlockMDP | TabularMDP) -> dict[str, Any]:
@@ -123,7 +123,7 @@ BLOCK_MDP = Record(
         "decoding": codes("n", "s"),
         "emissions": floats("n"),
         "initial": floats("n"),
-        "endings": ENDINGS,
+        "endings": ENDING_CHANCES,
     },
     parts=_endings_part,
 )
@@ -152,7 +152,7 @@ TABULAR_MDP = Record(
         "probabilities": floats("entries"),
         "initial": floats("n"),
         "fallback": floats("n"),
-        "endings": ENDINGS,
+        "endings": ENDING_CHANCES,
     },
     _build_tabular,
     _tabular_parts,

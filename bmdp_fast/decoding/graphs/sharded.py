@@ -24,15 +24,23 @@ from bmdp_fast._kernels.mixing import mix_neighbours
 from bmdp_fast._kernels.propagation import FLOOR, normalise
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._kernels.vectors import WIDTH, padded
-from bmdp_fast._support.frozen import read_only
+from bmdp_fast._support.frozen import read_only, replaced
 from bmdp_fast._support.threads import single_threaded, spans
-from bmdp_fast.data.counts import TransitionCounts, counts_from_edges, edges_of
+from bmdp_fast.data.counts import (
+    Entries,
+    TransitionCounts,
+    counts_from_edges,
+    edges_of,
+    marked_endings,
+)
 from bmdp_fast.data.edges import frozen_edges
+from bmdp_fast.data.endings import dead_codes, open_visits
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.steps import tally
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs.beliefs import Propagator, Sweep, log_softmax
 from bmdp_fast.decoding.graphs.contexts import Contexts, free_classes
+from bmdp_fast.decoding.graphs.endings import MAX_DEAD_ENDS, Endings, count_endings
 from bmdp_fast.decoding.graphs.graph import Graph, Result, Shard, row_sums
 from bmdp_fast.decoding.graphs.local_search import (
     SAFE_LEAD,
@@ -43,6 +51,7 @@ from bmdp_fast.decoding.graphs.local_search import (
     silent,
 )
 from bmdp_fast.decoding.graphs.solution import Solution, fit_prior, hard_evidence, take_census
+from bmdp_fast.tables.ids import terminal_codes
 
 STAGES = 2  # Rounds per sweep. Moving everyone at once can oscillate.
 RUN = 16  # Neighbouring codes that share a round, and so are read from memory together.
@@ -216,6 +225,8 @@ class CountTotals(Labelled):
         The group of each context.
     flows : (A, groups, groups) array
         The transitions between the groups.
+    endings : Endings or None
+        The transitions that ended an episode outside the terminal contexts.
     """
 
     starts: Ints
@@ -224,8 +235,9 @@ class CountTotals(Labelled):
     repeats: Ints
     groups: Ints
     flows: Floats
+    endings: Endings | None
 
-    def __init__(self, **fields: Array) -> None:
+    def __init__(self, **fields: Any) -> None:
         self._set(**fields)
 
     @property
@@ -275,6 +287,14 @@ def graph_of(counts: TransitionCounts | CountTotals, n_jobs: int | None = 1) -> 
     return Groups(counts) if isinstance(counts, CountTotals) else Graph(counts, n_jobs)
 
 
+def graph_endings(graph: Graph | Groups, dead_ends: Array) -> Endings | None:
+    """Return what ended an episode outside the terminal contexts: a flag, or one of `dead_ends`."""
+    if isinstance(graph, Groups):
+        return graph.counts.endings
+    dead = terminal_codes(graph.counts.context_ids, dead_ends)
+    return count_endings(graph, graph.map_shards, marked_endings(graph.counts), dead)
+
+
 def arrivals_of(counts: TransitionCounts | CountTotals) -> Ints:
     """Return the transitions that reach each context."""
     if isinstance(counts, CountTotals):
@@ -321,8 +341,12 @@ class ShardedGraph(Contexts):
         starts: Ints,
         terminal: Ints,
         final: Ints,
+        ended: Entries,
     ) -> None:
-        """`terminal` holds codes. Those in `final` are terminal too, if nothing leaves them."""
+        """`terminal` holds codes. Those in `final` are terminal too, if nothing leaves them.
+
+        So are the dead ends, if they are few. `ended` has the transitions that ended an episode.
+        """
         self.shards = shards
         *by_context, by_action = zip(*shards.map(sums, len(action_ids)), strict=True)
         departures, arrivals, repeats, self.degrees = map(np.concatenate, by_context)
@@ -332,6 +356,10 @@ class ShardedGraph(Contexts):
                 "leave that context out of terminal_contexts."
             )
         terminal = np.union1d(terminal, final[departures[final] == 0])
+        dead = dead_codes(open_visits(starts, departures, arrivals, ended), departures, terminal)
+        self.dead_ends = context_ids[dead]
+        if len(dead) <= MAX_DEAD_ENDS:
+            terminal = np.union1d(terminal, dead)
         self.n_edges = int(self.degrees.sum()) // 2
         totals = CountTotals(
             context_ids=context_ids,
@@ -345,6 +373,7 @@ class ShardedGraph(Contexts):
             flows=np.sum(by_action, axis=0, dtype=np.float64).reshape(-1, 1, 1),
         )
         super().__init__(totals, departures, arrivals, repeats)
+        self.counts = replaced(totals, endings=count_endings(self, self.map_shards, ended, dead))
 
     def whole(self) -> Graph:
         """Refuse a stage that needs all the transitions in one place."""

@@ -11,6 +11,7 @@ from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.seeds import Seed
+from bmdp_fast.data.counts import Entries
 from bmdp_fast.data.edges import check_size
 from bmdp_fast.decoding.decoder import LatentStateDecoder, check_parameters
 from bmdp_fast.decoding.graphs.sharded import ShardedGraph
@@ -164,6 +165,9 @@ def distribute(source: Any, options: ReadOptions, shard_size: int, progress: boo
         [task(pieces.first_contexts, piece) for piece in coded[-n_hands:]]
     ):
         starts[codes] += counts.astype(np.int64)
+    ended = Entries._make(
+        np.hstack(compute([task(pieces.endings, piece) for piece in coded])).astype(np.int64)
+    )
     loads = tree(_add, [task(pieces.loads, piece, n_contexts=n_contexts) for piece in coded])
     # A power of two divides evenly among most clusters.
     n_shards = 1 << ((n_edges - 1) // shard_size).bit_length()
@@ -182,7 +186,7 @@ def distribute(source: Any, options: ReadOptions, shard_size: int, progress: boo
     del coded, buckets, loads, united  # The workers may drop each piece once it is in buckets.
     compute([task(len, shard) for shard in shards.shards], progress, "Shuffling")
     candidates = declared[:0] if final is None else vocabulary.lookup(context_ids, "ids", final)
-    return ShardedGraph(shards, context_ids, action_ids, starts, declared, candidates)
+    return ShardedGraph(shards, context_ids, action_ids, starts, declared, candidates, ended)
 
 
 def _add(*arrays: Array) -> Array:

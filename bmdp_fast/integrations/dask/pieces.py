@@ -9,7 +9,8 @@ import scipy.sparse as sp
 
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Array, Ints
-from bmdp_fast.data.counts import TransitionCounts, edges_of
+from bmdp_fast.data.counts import Entries as Transitions
+from bmdp_fast.data.counts import TransitionCounts, all_endings, edges_of
 from bmdp_fast.data.edges import count_type, frozen_edges, reverse_edges
 from bmdp_fast.decoding.graphs.graph import Shard
 from bmdp_fast.decoding.graphs.sharded import as_shard
@@ -25,7 +26,8 @@ class Piece(NamedTuple):
     """Counts in the narrowest types, since every piece waits until all the ids are known.
 
     `contexts` and `actions` hold ids, and after `recoded` their codes in the whole log. If
-    `has_end`, the last context is the end context, whose id is also unknown until then.
+    `has_end`, the last context is the end context, whose id is also unknown until then. `ended`
+    has the transitions that ended an episode, since only the whole log shows what is terminal.
     """
 
     contexts: Array
@@ -34,6 +36,7 @@ class Piece(NamedTuple):
     sizes: Ints
     entries: tuple[Ints, Ints, Ints]
     has_end: bool
+    ended: Transitions
 
 
 def _narrow(values: Array) -> Array:
@@ -45,12 +48,15 @@ def _narrow(values: Array) -> Array:
 def as_piece(counts: TransitionCounts, *, has_end: bool = False) -> Piece:
     """Pack counts."""
     indptr, targets, actions, weights = edges_of(counts)
+    ended = all_endings(counts)
+    ended = ended.take(ended.targets < counts.n_contexts - has_end)
     return Piece(
         _narrow(counts.context_ids[: counts.n_contexts - has_end]),
         counts.action_ids[: counts.n_actions if len(targets) else 0],
         *(_narrow(counts.starts), _narrow(np.diff(indptr))),
         (_narrow(targets), _narrow(actions), _narrow(weights)),
         has_end,
+        Transitions._make(map(_narrow, ended)),
     )
 
 
@@ -87,6 +93,14 @@ def first_contexts(piece: Piece) -> tuple[Ints, Ints]:
     """Return the codes of the contexts in which episodes began, and how many did."""
     rows = np.flatnonzero(piece.starts)
     return piece.contexts[rows], piece.starts[rows]
+
+
+def endings(piece: Piece) -> Transitions:
+    """Return the transitions that ended an episode, in the codes of the whole log."""
+    sources, actions, targets, counts = piece.ended
+    return Transitions(
+        piece.contexts[sources], piece.actions[actions], piece.contexts[targets], counts
+    )
 
 
 def _bin_shift(n_contexts: int) -> int:

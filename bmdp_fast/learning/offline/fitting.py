@@ -87,6 +87,7 @@ def block_model(decoder: LatentStateDecoder, log: Episodes) -> BlockMDP:
         model.decoding,
         model.emissions,
         first_contexts(log),
+        endings=model.endings,
         terminal_contexts=log.terminal_contexts,
         context_ids=log.context_ids,
         action_ids=log.action_ids,

@@ -144,7 +144,7 @@ def _design(
     decoder: LatentStateDecoder, n_episodes: int, episode_length: int, uniform_share: float
 ) -> pd.DataFrame:
     """Return the best policy for the decoded model, averaged over each context's posterior."""
-    model = decoder.model_
+    model = decoder.model_.without_endings()
     by_state = np.empty((model.n_states, model.n_actions))
     by_state[model.decoding] = exploration_policy(model, n_episodes, episode_length=episode_length)
     chances = decoder.predict_proba(model.context_ids) @ by_state

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 
 import bmdp_fast as bf
+from bmdp_fast.data.counts import counts_from_edges, with_marked_endings
+from bmdp_fast.decoding.graphs.sharded import joined
 from bmdp_fast.integrations.dask import count_transitions, decoding
 from bmdp_fast.tables.columns import ReadOptions
 
@@ -23,7 +25,10 @@ FRAME, COUNTS = LOG.to_frame(), bf.TransitionCounts.from_episodes(LOG)
 def counts_in_shards(source, **options):
     """Shuffle a log into several shards, and put their counts together again."""
     graph = decoding.distribute(source, ReadOptions(**options, counting=True), 200, False)
-    return graph.run_whole(lambda whole: whole.counts)
+    totals = graph.counts
+    ids = totals.context_ids, totals.action_ids, totals.terminal_contexts
+    counts = counts_from_edges(graph.shards.gather(joined), totals.starts, *ids)
+    return counts if totals.endings is None else with_marked_endings(counts, totals.endings.ended)
 
 
 COUNTERS = pytest.mark.parametrize("count", [count_transitions, counts_in_shards])
