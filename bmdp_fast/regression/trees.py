@@ -4,6 +4,7 @@ Only growing needs LightGBM. A fitted model is stored without pickle, and predic
 microseconds.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -221,3 +222,35 @@ def _missing_goes_left(node: dict[str, Any]) -> bool:
 
 def _size(part: dict[str, Any]) -> int:
     return int(part["leaf_count" if "leaf_value" in part else "internal_count"])
+
+
+def no_trees(n_columns: int) -> Trees:
+    """Return the model that predicts zero."""
+    return _flatten([], n_columns, 1)
+
+
+def join_trees(parts: Sequence[Trees]) -> Trees:
+    """Return the sum of some models of one output. Their trees and leaves stay in order."""
+    nodes = np.cumsum([0, *(len(part.columns) for part in parts)], dtype=np.int32)
+    leaves = np.cumsum([0, *(len(part.values) for part in parts)], dtype=np.int32)
+    sizes = np.concatenate([np.diff(part.spans) for part in parts])
+
+    def joined(name: str) -> Array:
+        return np.concatenate([getattr(part, name) for part in parts])
+
+    def linked(name: str) -> Ints:
+        own = enumerate(getattr(part, name) for part in parts)
+        return np.concatenate([np.where(to < 0, to - leaves[k], to + nodes[k]) for k, to in own])
+
+    return Trees(
+        parts[0].n_columns,
+        joined("base").sum(keepdims=True),
+        linked("roots"),
+        joined("columns"),
+        joined("thresholds"),
+        linked("children"),
+        joined("missing_left"),
+        np.append(0, np.cumsum(sizes)),
+        joined("members"),
+        joined("values"),
+    )
