@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pessimism",
         type=float,
         default=1.0,
-        help="posterior deviations by which each action's value is lowered (default: 1)",
+        help="standard errors by which each action's value is lowered (default: 1)",
     )
     add(
         "--min-count",
@@ -53,8 +53,9 @@ def run(args: argparse.Namespace) -> None:
     import bmdp_fast as bf
     from bmdp_fast.io.writers import write_table
 
+    log = read_log(args)
     result = bf.learn_policy(
-        read_log(args),
+        log,
         n_states=args.states,
         model=args.model,
         pessimism=args.pessimism,
@@ -67,11 +68,14 @@ def run(args: argparse.Namespace) -> None:
         random_state=args.seed,
         n_jobs=args.jobs,
     )
-    write_table(result.to_frame(), args.output)
+    on_features = result.encoder is not None and args.model == "auto"
+    write_table(result.to_frame(log if on_features else None), args.output)
     if args.save:
         bf.save(result, args.save)
-    print(f"{result}\n\nWrote {args.output}.", flush=True)
+    parts = [result, result.explain()] if on_features else [result]
+    rows = ", with the policy's action at each logged step" * on_features
+    print(*parts, f"Wrote {args.output}{rows}.", sep="\n\n", flush=True)
     if result.encoder is not None and not args.save:
-        print("Its contexts are the encoder's codes. To act on observations, add --save FILE.")
+        print("To act on new observations, add --save FILE.")
     if args.plot:
         bf.plotting.planning_report(result, args.plot)

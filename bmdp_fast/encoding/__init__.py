@@ -7,7 +7,7 @@
 on held-out steps. `codebook` cuts the embedding into codes.
 
 `layers` codes tasks in which each step has states of its own. `discretizers` codes samples with no
-regard to time, by k-means or by quantiles.
+regard to time, by k-means or by quantiles. `tuples` gives each distinct row of a table a code.
 """
 
-__all__ = ["codebook", "discretizers", "features", "layers", "neural", "temporal"]
+__all__ = ["codebook", "discretizers", "features", "layers", "neural", "temporal", "tuples"]

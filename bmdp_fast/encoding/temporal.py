@@ -344,6 +344,14 @@ def fit_encoder(encoder: TemporalEncoder, log: Trajectories) -> list[Warning]:
 
 
 def describe_encoder(encoder: TemporalEncoder) -> str:
+    """Describe how observations became contexts, and how any continuous actions became codes."""
+    if (rounding := encoder.action_encoder_) is None:
+        return describe_codes(encoder)
+    actions = f"Actions: continuous, and rounded to {rounding.n_codes_} values."
+    return f"{describe_codes(encoder)}\n{actions}"
+
+
+def describe_codes(encoder: TemporalEncoder) -> str:
     """Describe how observations became contexts."""
     if not encoder.has_structure_:
         return "Encoder: nothing in the observations is predictable, so all share one context."
@@ -354,8 +362,6 @@ def describe_encoder(encoder: TemporalEncoder) -> str:
     if unused := encoder.unused_columns_:
         names = preview(np.array(unused, object))
         text += f"\nThe encoder leaves out {names}: constant or empty, or idle within episodes."
-    if encoder.action_encoder_ is not None:
-        text += f"\nActions: continuous, and rounded to {encoder.action_encoder_.n_codes_} values."
     return text
 
 

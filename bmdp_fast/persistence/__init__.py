@@ -1,9 +1,10 @@
 """Storing results in one versioned archive that holds no pickle.
 
 `archive` is the container, `fields` says how a value is written and checked, and `values`,
-`columns`, `regression`, `estimators`, `shaping` and `encoders` list the fields of each kind.
-`options` stores an estimator's parameters. A released format never changes: to store more, raise
-`FORMAT`, mark the new fields as `Added`, and add files of the new format to tests/persistence.
+`columns`, `regression`, `estimators`, `shaping`, `encoders` and `policies` list the fields of each
+kind. `options` stores an estimator's parameters. A released format never changes: to store more,
+raise `FORMAT`, mark the new fields as `Added`, and add files of the new format to
+tests/persistence.
 """
 
 import os
@@ -14,7 +15,7 @@ from typing import Any
 
 from bmdp_fast import __version__
 from bmdp_fast._support.atomic import replacing
-from bmdp_fast.persistence import encoders, estimators, shaping, values
+from bmdp_fast.persistence import encoders, estimators, policies, shaping, values
 from bmdp_fast.persistence.archive import FORMAT, Archive
 from bmdp_fast.tables.formats.files import as_path
 
@@ -29,7 +30,7 @@ KINDS = {
     "SmoothedMDP": values.SMOOTHED_MDP,
     "ValueEstimate": values.VALUE_ESTIMATE,
     "Plan": values.PLAN,
-    "LearnedPolicy": values.LEARNED_POLICY,
+    "LearnedPolicy": policies.LEARNED_POLICY,
     "LatentStateDecoder": estimators.DECODER,
     "RewardCompleter": estimators.COMPLETER,
     "PreferenceCompleter": estimators.PREFERENCE_COMPLETER,

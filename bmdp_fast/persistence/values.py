@@ -11,13 +11,11 @@ from bmdp_fast.data.episodes import Episodes, episodes_from_codes
 from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.trajectories import Trajectories, continuous_actions, trajectories_from_rows
 from bmdp_fast.evaluation.estimates import ValueEstimate
-from bmdp_fast.learning.offline.learned import LearnedPolicy
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights
 from bmdp_fast.models.tabular_mdp import TabularMDP, table_of
 from bmdp_fast.persistence.columns import SCHEMA
-from bmdp_fast.persistence.encoders import LAYERED, TEMPORAL
 from bmdp_fast.persistence.fields import (
     COUNT,
     FLAG,
@@ -25,7 +23,6 @@ from bmdp_fast.persistence.fields import (
     REAL,
     TEXT,
     Added,
-    Either,
     Ids,
     Maybe,
     Numbers,
@@ -276,25 +273,4 @@ VALUE_ESTIMATE = Record(
     },
     _build_estimate,
     _estimate_parts,
-)
-
-
-def _build_learned(owner: Any, values: dict[str, Any]) -> Any:
-    rounding = getattr(values["encoder"], "action_encoder_", None)
-    if rounding is not None and rounding.n_codes_ != len(values["plan"].action_ids):
-        raise ValueError("the plan and the encoder have different actions")
-    return owner(**values)
-
-
-LEARNED_POLICY = Record(
-    LearnedPolicy,
-    {
-        "plan": PLAN,
-        "model": BLOCK_MDP,
-        "rewards": floats("n a"),
-        "summary": TEXT,
-        "smoothed": Added(2, Maybe(SMOOTHED_MDP)),
-        "encoder": Added(2, Maybe(Either(TEMPORAL, LAYERED))),
-    },
-    _build_learned,
 )

@@ -54,7 +54,8 @@ class Plan(Frozen):
     Attributes
     ----------
     policy : int32 array
-        Action codes: [h, x] with a horizon, and otherwise [x]. It is 0 in terminal contexts.
+        Action codes: [h, x] with a horizon, and otherwise [x]. It is 0 in terminal contexts. The
+        plan of a policy that acts on features has no contexts, and only its figures are of use.
     value : float
         The model's promise: the policy's expected return from ``model.initial``, penalties aside.
     values : (n_contexts,) array
@@ -231,7 +232,7 @@ class Plan(Frozen):
         A finite horizon adds the column step, and no horizon the column value. With `counts`
         come support, and own_support, which counts the transitions from that very context.
         """
-        terminal = terminal_codes(self.context_ids, self.terminal_contexts)
+        terminal = terminal_codes(_with_contexts(self).context_ids, self.terminal_contexts)
         codes = np.delete(np.arange(len(self.context_ids)), terminal)
         actions = self.policy[..., codes].ravel()
         columns: dict[str, Array] = {}
@@ -250,8 +251,9 @@ class Plan(Frozen):
         return bundle(str(self))
 
     def __str__(self) -> str:
+        subject = f"{len(self.context_ids):,} contexts" if len(self.context_ids) else "features"
         lines = [
-            f"Plan for {len(self.context_ids):,} contexts and {len(self.action_ids):,} actions, "
+            f"Plan for {subject} and {len(self.action_ids):,} actions, "
             f"{describe_criterion(self.horizon, self.discount)}",
         ]
         found, logged, interval = self.held_out_value, self.logged_value, self.held_out_interval
@@ -299,11 +301,44 @@ def idles(plan: Plan) -> bool:
     )
 
 
+def check_step(plan: Plan, step: int) -> int:
+    """Return a step that is within a plan's horizon."""
+    last = np.inf if plan.horizon is None else plan.horizon - 1
+    return check_integer("step", step, at_least=0, at_most=last)
+
+
 def stage_of(plan: Plan, step: int) -> Ints:
     """Return a plan's action codes at one step."""
-    last = np.inf if plan.horizon is None else plan.horizon - 1
-    step = check_integer("step", step, at_least=0, at_most=last)
+    step = check_step(_with_contexts(plan), step)
     return plan.policy if plan.horizon is None else plan.policy[step]
+
+
+def _with_contexts(plan: Plan) -> Plan:
+    if not len(plan.context_ids):
+        raise ValueError(
+            "This policy acts on features, so its plan has no contexts. Use the act and to_frame "
+            "of the whole result of learn_policy."
+        )
+    return plan
+
+
+def plan_without_contexts(
+    action_ids: Array, horizon: int | None, discount: float, value: float
+) -> Plan:
+    """Return the plan that holds the figures of a policy on features."""
+    none = np.zeros(0, np.int64)
+    return Plan._from_fields(
+        policy=np.zeros(0 if horizon is None else (horizon, 0), np.int32),
+        value=value,
+        values=np.zeros(0),
+        horizon=horizon,
+        discount=discount,
+        n_iter=0,
+        converged=True,
+        context_ids=none,
+        action_ids=action_ids,
+        terminal_contexts=none,
+    )
 
 
 def describe_criterion(horizon: int | None, discount: float) -> str:

@@ -11,7 +11,8 @@ from bmdp_fast._support.atomic import replacing
 from bmdp_fast._support.extras import require
 from bmdp_fast.data.counts import edges_of
 from bmdp_fast.decoding.graphs.sharded import whole_counts
-from bmdp_fast.plotting import rewards, states
+from bmdp_fast.learning.offline.learned import acts_on_features
+from bmdp_fast.plotting import policies, rewards, states
 from bmdp_fast.plotting.canvas import BLUE, GREY, ORANGE, draw_table, expect, picture_format
 from bmdp_fast.tables.formats.files import as_path
 
@@ -104,7 +105,10 @@ def completion_report(completer: Any, audit: Any, path: str | os.PathLike[str]) 
 
 
 def planning_report(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write the rewards and the policy by state, and the promised value beside the held-out one.
+    """Write what the policy does, and what it gains.
+
+    A plan on ids is drawn by state, with its promised value beside the held-out one. A policy on
+    features is drawn as its rules, the columns that matter, and each candidate's gain.
 
     Parameters
     ----------
@@ -123,6 +127,10 @@ def planning_report(result: Any, path: str | os.PathLike[str]) -> None:
     ...     planning_report(result, f"{folder}/report.svg")
     """
     expect("result", result, "plan", "the result of learn_policy")
+    if acts_on_features(result):
+        with _sheet(path, 2, 2) as grid:
+            policies.draw_explanation(result, grid)
+        return
     with _sheet(path, 1, 3) as grid:
         means, shown = rewards.by_state(result, result.rewards)
         draw_table(grid[0, 0], means, shown, result.model.action_ids, "reward", cmap="viridis")

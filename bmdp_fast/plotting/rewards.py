@@ -190,6 +190,8 @@ def policy_table(result: Any, *, step: int = 0, ax: Any = None) -> Any:
     """
     expect("result", result, "plan", "the result of learn_policy")
     plan, model = result.plan, result.model
+    if model is None:
+        raise ValueError("This policy acts on features, not by state. Use planning_report.")
     last = np.inf if plan.horizon is None else plan.horizon - 1
     step = check_integer("step", step, at_least=0, at_most=last)
     policy = plan.policy if plan.horizon is None else plan.policy[step]

@@ -6,7 +6,6 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.threads import spans
-from bmdp_fast.encoding.layers import LayeredEncoder
 from bmdp_fast.encoding.temporal import TemporalEncoder
 from bmdp_fast.encoding.tuples import TupleEncoder
 from bmdp_fast.learning.offline.actions import Quantities
@@ -18,7 +17,7 @@ RARE = 0.01  # Of the commonest action's chance. Nothing is known of an action b
 TERMS = 100  # About how many terms of its own an action's steps must pay for.
 BATCH = 2**15  # Rows times actions that are scored at a time.
 
-Encoder = TemporalEncoder | LayeredEncoder | TupleEncoder
+Encoder = TemporalEncoder | TupleEncoder
 
 
 class Markdown(NamedTuple):
@@ -62,8 +61,7 @@ class CodePlan(NamedTuple):
 
     def __call__(self, rows: Array, step: int) -> Ints:
         """Return the choice at each row, or -1 at one that has no code."""
-        encoder = self.encoder
-        codes = encoder(rows, step) if isinstance(encoder, LayeredEncoder) else encoder(rows)
+        codes = self.encoder(rows)
         return np.where(codes < 0, -1, self.choices[step if len(self.choices) > 1 else 0, codes])
 
 

@@ -15,7 +15,6 @@ import numpy as np
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.data.episodes import Episodes, endings_of
 from bmdp_fast.data.trajectories import Trajectories, steps_only, with_contexts
-from bmdp_fast.encoding.layers import LayeredEncoder
 from bmdp_fast.encoding.temporal import TemporalEncoder
 from bmdp_fast.learning.offline.actions import Quantities, fit_quantities
 from bmdp_fast.learning.offline.actor import Actor, CodePlan, Encoder, Markdown
@@ -24,13 +23,15 @@ from bmdp_fast.learning.offline.values import Rows, Transitions, fit_values
 from bmdp_fast.regression.classifier import fit_classifier
 from bmdp_fast.regression.trees import boost_means
 
-FLOOR, VALUES, REWARDED = "cloned behaviour", "fitted values", "cloned rewarded actions"
+VALUES, REWARDED = "fitted values", "cloned rewarded actions"
 TUPLES, CODES = "plan on exact rows", "plan on codes"
 
 BAD_LUCK = 0.025  # The quantile of the logged returns that stands for an episode gone wrong.
 # A policy that departs by one nat at each of this many steps is charged for going wrong for sure.
 PATIENCE = 45
 TIE = 1e-4  # Of the largest reward: the least price, so that equal values go to the usual action.
+
+RISK_ROWS = 2000  # At which departures are counted.
 
 Criterion = tuple[int | None, float]
 Allowed = Callable[[Array], Bools | None]  # From rows to the choices [row, choice] open at each.
@@ -99,25 +100,39 @@ def _price(steps: Transitions, criterion: Criterion) -> float:
     at most what the behaviour has to lose. So one decision, or a log that is near its own worst
     return, pays next to nothing.
     """
-    horizon, discount = criterion
-    first = np.flatnonzero(np.diff(steps.rows, prepend=-2) != 1)
-    times = np.arange(len(steps.rows)) - np.repeat(first, np.diff(first, append=len(steps.rows)))
-    weights = discount**times * (times < (horizon or np.inf))
+    first, weights = _weights(steps, criterion)
     returns = np.add.reduceat(weights * steps.rewards, first)
     at_stake = max(returns.mean() - np.quantile(returns, BAD_LUCK), 0)
     return float(at_stake * (weights.sum() / len(first) - 1) / PATIENCE**2)
 
 
-def with_values(sample: Sample, criterion: Criterion, allowed: Allowed) -> Actor:
-    """Return the policy of the cautious fitted values."""
+def _weights(steps: Transitions, criterion: Criterion) -> tuple[Ints, Floats]:
+    """Return the first step of each episode, and how much each step's reward counts."""
+    horizon, discount = criterion
+    first = np.flatnonzero(np.diff(steps.rows, prepend=-2) != 1)
+    times = np.arange(len(steps.rows)) - np.repeat(first, np.diff(first, append=len(steps.rows)))
+    return first, discount**times * (times < (horizon or np.inf))
+
+
+def risk(sample: Sample, actor: Actor, criterion: Criterion) -> float:
+    """Return the price that a policy would pay for its departures in a logged episode."""
+    floor, (first, weights) = sample.floor, _weights(sample.steps, criterion)
+    rows = sample.log.observations[sample.steps.rows[:: len(weights) // RISK_ROWS + 1]]
+    nats = -np.log(floor.chances(floor.view.columns(rows)))
+    extra = nats[np.arange(len(rows)), actor.choose(rows, 0, None)] - nats.min(axis=1)
+    return float(floor.markdown.price * extra.mean() * weights.sum() / len(first))
+
+
+def with_values(sample: Sample, criterion: Criterion, allowed: Allowed) -> tuple[Actor, float]:
+    """Return the policy of the cautious fitted values, and the value that they promise."""
     floor, rows = sample.floor, sample.log.observations
     columns, terms = floor.view.expanded(rows)
     chances = floor.chances(rows if floor.view.is_table else columns)
     coded = floor.view.categorical
     coded = None if coded is None else np.pad(coded, (0, columns.shape[1] - len(coded)))
     known = Rows(columns, coded, terms, chances, *floor.markdown(chances, allowed(rows)))
-    values = fit_values(known, sample.steps, *criterion)
-    return floor._replace(values=values)
+    values, promise = fit_values(known, sample.steps, *criterion)
+    return floor._replace(values=values), promise
 
 
 def with_rewarded_actions(sample: Sample) -> Actor:
@@ -142,13 +157,21 @@ def with_rewarded_actions(sample: Sample) -> Actor:
 def coded_log(log: Trajectories, encoder: Encoder, floor: Actor) -> Episodes:
     """Return a log with the encoder's codes as contexts, and the floor's choices as actions."""
     assert log.actions is not None
-    codes = encoder.encode(log).contexts if isinstance(encoder, LayeredEncoder) else encoder(log)
+    codes = encoder(log)
     choices: Ints = log.actions
     if isinstance(floor.actions, Quantities):
         columns = floor.view.columns(log.observations[acting_rows(log)])
         choices = floor.actions.nearest(columns, log.actions)
-    action_ids = np.arange(len(floor.markdown.scarce))
-    return with_contexts(log, codes, encoder.n_codes_, actions=choices, action_ids=action_ids)
+    return with_contexts(
+        log, codes, encoder.n_codes_, actions=choices, action_ids=action_ids(floor)
+    )
+
+
+def action_ids(actor: Actor) -> Array:
+    """Return the ids of the choices: the logged ones, or for amounts their numbers."""
+    if isinstance(actor.actions, Quantities) or actor.actions.dtype.kind == "f":
+        return np.arange(len(actor.markdown.scarce))
+    return actor.actions
 
 
 def with_plan(floor: Actor, encoder: Encoder, policy: Ints) -> Actor:

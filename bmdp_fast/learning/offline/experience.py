@@ -6,6 +6,7 @@ import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.data.copies import copy_groups
+from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.splitting import MIN_PIECES, folds
 from bmdp_fast.data.trajectories import Trajectories, trajectories_from_rows
 from bmdp_fast.encoding.features import MAX_WIDTH
@@ -56,9 +57,9 @@ def view_of(encoder: TemporalEncoder, log: Trajectories) -> View:
     return View(encoder, np.where(scales > 0, scales, 1).astype(np.float32))
 
 
-def acting_rows(log: Trajectories) -> Ints:
+def acting_rows(log: Episodes | Trajectories) -> Ints:
     """Return the row of the observation at which each step starts."""
-    return np.delete(np.arange(len(log.observations)), log.offsets[1:] - 1)
+    return np.delete(np.arange(log.offsets[-1]), log.offsets[1:] - 1)
 
 
 def pieces_of_steps(log: Trajectories) -> Ints:
@@ -96,4 +97,4 @@ def take_steps(log: Trajectories, steps: Ints) -> Trajectories:
 
 def held_out(log: Trajectories, rng: np.random.Generator) -> Bools:
     """Flag the steps that a model keeps back to tune itself."""
-    return next(folds(pieces_of_steps(log), HELD_OUT, rng))
+    return next(folds(pieces_of_steps(log), HELD_OUT, rng), np.zeros(log.n_transitions, bool))

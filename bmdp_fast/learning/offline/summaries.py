@@ -1,14 +1,21 @@
-"""The lines of a learned policy's report on the log, the states, the model and the rewards."""
+"""The lines of a learned policy's report on the log, the models and the choice."""
 
 import numpy as np
 
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.data.steps import Steps, tally
+from bmdp_fast.data.trajectories import Trajectories
 from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.decoding.description import describe_fit
+from bmdp_fast.encoding.temporal import TemporalEncoder, describe_codes
+from bmdp_fast.learning.offline.actions import Quantities
+from bmdp_fast.learning.offline.actor import Actor
+from bmdp_fast.learning.offline.choice import FLOOR, Choice
 from bmdp_fast.learning.offline.fitting import RewardTables
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
+from bmdp_fast.planning.plans import describe_estimate
+from bmdp_fast.tables.ids import preview
 
 
 def smoothed(
@@ -42,7 +49,47 @@ def blocks(
     return f"{_log(log)}, {kept} held out.\n{describe_fit(decoder)}\n{_rewards(log, steps, tables)}"
 
 
-def _log(log: Episodes) -> str:
+def features(
+    log: Trajectories, encoder: TemporalEncoder, actor: Actor, name: str, choice: Choice | None
+) -> str:
+    """Describe a log of features, how its actions were read, and the choice."""
+    lines = [f"{_log(log)}."]
+    if isinstance(actor.actions, Quantities):
+        lines.append(
+            "Actions: a quantity. The policy takes the amount that is usual at an observation, or "
+            f"one of {len(actor.actions.offsets) - 1} offsets from it."
+        )
+    if blank := _blank_columns(log):
+        lines.append(f"Columns that never vary, and so are not used: {blank}.")
+    if actor.plan is not None and actor.plan.encoder is encoder:
+        lines.append(describe_codes(encoder))
+    return "\n".join([*lines, chosen(name, choice)])
+
+
+def _blank_columns(log: Trajectories) -> str:
+    if log.schema is None:
+        return ""
+    table = log.observations
+    alike = ((table == table[0]) | (np.isnan(table) & np.isnan(table[0]))).all(axis=0)
+    return preview(np.array(log.schema.names, object)[alike]) if alike.any() else ""
+
+
+def chosen(name: str, choice: Choice | None) -> str:
+    """Name the policy that was chosen, and give each candidate's gain."""
+    if choice is None:
+        return f"Policy: {name}."
+    lines = [f"Policy: {name}. Gains over the logged behaviour, on held-out episodes:"]
+    for each in choice.table.itertuples():
+        gain = describe_estimate(each.gain, (each.low, each.high))
+        lines.append(f"  {each.method:25}{gain}")
+    if name == FLOOR and len(choice.table) > 1:
+        lines.append(
+            "The log bears out nothing better, so the policy stays near the logged behaviour."
+        )
+    return "\n".join(lines)
+
+
+def _log(log: Episodes | Trajectories) -> str:
     return f"Log: {len(log):,} episodes and {log.n_transitions:,} transitions"
 
 

@@ -8,9 +8,9 @@ it differs from the others. Their leaves and some linear terms form a basis, in 
 The first part is the worth of the behaviour's own choice. The second vanishes where the behaviour
 always takes the action, so it learns from the steps that had an alternative, as in Robinson's
 decomposition. Both are ridge regressions. Each action's own part is shrunk by as much as its
-marginal likelihood asks, so an action that the log knows little of is worth what the usual is. With the
-basis fixed, a Bellman backup costs a few sparse products, and is repeated until the values settle.
-The trees are then grown again towards those values.
+marginal likelihood asks, so an action that the log knows little of is worth what the usual one is.
+With the basis fixed, a Bellman backup costs a few sparse products, and is repeated until the values
+settle. The trees are then grown again towards those values.
 
 A backup follows the logged episode for as long as it agrees with the policy, as in Watkins's
 Q(lambda), so that less rests on the basis being right at every step.
@@ -260,11 +260,14 @@ class _Backups:
 
 def fit_values(
     rows: Rows, steps: Transitions, horizon: int | None, discount: float
-) -> FittedValues:
-    """Fit the values of the policy that takes the best action once each is marked down."""
-    n_episodes = np.count_nonzero(np.diff(steps.rows) != 1) + 1
+) -> tuple[FittedValues, float]:
+    """Fit the values of the policy that takes the best action once each is marked down.
+
+    Beside them comes their mean at the start of an episode.
+    """
+    starts = steps.rows[np.diff(steps.rows, prepend=-2) != 1]
     # Far beyond the length of the episodes, a value is extrapolation, and settles very slowly.
-    ahead = min(horizon or np.inf, 10 * len(steps.rows) / n_episodes)
+    ahead = min(horizon or np.inf, 10 * len(steps.rows) / len(starts))
     working = min(discount, 1 - 1 / ahead)
     backups, columns = _Backups(rows, steps, working), rows.columns[steps.rows]
     leeway, coded = 1 - rows.chances[steps.rows, steps.actions], rows.categorical
@@ -288,11 +291,7 @@ def fit_values(
     else:
         stages = backups.induct(basis, horizon, discount)
     weights, own_weights = map(np.array, zip(*stages, strict=True))
-    return FittedValues(
-        basis.shared,
-        basis.own,
-        basis.owners,
-        weights,
-        own_weights,
-        backups.deviation,
+    found = FittedValues(
+        basis.shared, basis.own, basis.owners, weights, own_weights, backups.deviation
     )
+    return found, float(backups.values[starts].mean())

@@ -1,0 +1,56 @@
+"""The one rule by which a policy is chosen, for logs of ids and of features alike.
+
+Every candidate is learned again without each fold, and the judge values it on that fold. The lower
+ends of its intervals hold for all the candidates at once, so choosing cannot flatter the chosen.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bmdp_fast.evaluation.decisions import Policy
+from bmdp_fast.evaluation.judge import Judge
+from bmdp_fast.planning.plans import Assessment
+
+FLOOR = "cloned behaviour"
+
+
+class Candidate(NamedTuple):
+    """A policy from the whole log, and one from the same method without each fold.
+
+    `risk` is what it stands to lose by leaving the behaviour, if none of that could be checked.
+    """
+
+    name: str
+    final: Policy
+    folds: Sequence[Policy]
+    risk: float = 0.0
+
+
+class Choice(NamedTuple):
+    """The winner's name and assessment, and a row of figures for each candidate."""
+
+    name: str
+    assessment: Assessment
+    table: pd.DataFrame
+
+
+def choose(judge: Judge, candidates: Sequence[Candidate]) -> Choice:
+    """Return the candidate whose gain is best borne out. The floor comes first, and wins ties."""
+    found = [judge.assess(c.folds, final=c.final, n_compared=len(candidates)) for c in candidates]
+    scores = [_borne_out(a, c.risk) for a, c in zip(found, candidates, strict=True)]
+    best = int(np.argmax(scores))
+    table = pd.DataFrame(
+        [
+            (c.name, a.gain, *a.gain_interval, a.reach)
+            for c, a in zip(candidates, found, strict=True)
+        ],
+        columns=["method", "gain", "low", "high", "reach"],
+    )
+    return Choice(candidates[best].name, found[best], table)
+
+
+def _borne_out(found: Assessment, risk: float) -> float:
+    return found.gain - (1 - found.reach) * risk
