@@ -104,7 +104,7 @@ def _explanation_parts(found: Explanation) -> dict[str, Any]:
     parts = {name: rules[name].to_numpy() for name in ("when", "share", "agreement", "changed")}
     for name in ("action", "logged"):
         table = rules.filter(regex=f"^{name}").to_numpy()
-        parts[name] = table[:, 0] if table.shape[1] == 1 else table
+        parts[name] = table[:, 0] if name in rules else table
     return parts | {"columns": importance.index.to_numpy(), "importance": importance.to_numpy()}
 
 

@@ -6,6 +6,7 @@ report puts several in one file, without touching pyplot.
 - `states` draws a decoding: its states and their transitions, its counts, and the evidence.
 - `rewards` draws completed rewards, their intervals and the policy planned on them.
 - `observations` draws what an encoder makes of observations.
+- `policies` draws a policy on features: its rules, the columns that matter and the gains.
 - `reports` puts several pictures in one file.
 - `canvas` has what they share: axes, colours, labels and file formats.
 """

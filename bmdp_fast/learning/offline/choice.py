@@ -49,8 +49,9 @@ def choose(judge: Judge, candidates: Sequence[Candidate]) -> Choice:
         ],
         columns=["method", "gain", "low", "high", "reach"],
     )
-    return Choice(candidates[best].name, found[best], table)
+    return Choice(candidates[best].name, found[best], table.astype({"reach": float}))
 
 
 def _borne_out(found: Assessment, risk: float) -> float:
-    return found.gain - (1 - found.reach) * risk
+    modelled = found.model_based - found.logged_value
+    return (found.gain + modelled) / 2 - found.gain_error - (1 - found.reach) * risk

@@ -96,6 +96,7 @@ class _Outcomes(NamedTuple):
     taken: Array
     logged: Array
     scales: Floats | None
+    single: bool  # Whether an action was logged as one number or id, and not as a vector.
 
     def same(self, first: Array, second: Array) -> Bools:
         """Tell for each step whether two actions agree."""
@@ -118,10 +119,10 @@ class _Outcomes(NamedTuple):
         agreements = [self.same(self.taken[m], a).mean() for m, a in zip(masks, taken, strict=True)]
         return spread_out(
             when=np.array(whens, object),
-            action=taken,
+            action=taken[:, 0] if self.single else taken,
             share=np.mean(masks, axis=1),
             agreement=np.array(agreements),
-            logged=logged,
+            logged=logged[:, 0] if self.single else logged,
             changed=np.array([changed[mask].mean() for mask in masks]),
         )
 
@@ -131,14 +132,15 @@ def spread_out(**columns: Array) -> pd.DataFrame:
     spread = {}
     for name, values in columns.items():
         parts = values.reshape(len(values), -1).T
-        spread |= {f"{name}_{k}" if len(parts) > 1 else name: part for k, part in enumerate(parts)}
+        spread |= {f"{name}_{k}" if values.ndim > 1 else name: part for k, part in enumerate(parts)}
     return pd.DataFrame(spread)
 
 
 def _outcomes(taken: Array, logged: Array, *, continuous: bool) -> _Outcomes:
+    single = taken.ndim == 1
     taken, logged = taken.reshape(len(taken), -1), logged.reshape(len(logged), -1)
     scales = np.where(np.ptp(logged, axis=0) > 0, logged.std(axis=0), 1) if continuous else None
-    return _Outcomes(taken, logged, scales)
+    return _Outcomes(taken, logged, scales, single)
 
 
 def explain_ids(contexts: Array, taken: Array, logged: Array) -> Explanation:

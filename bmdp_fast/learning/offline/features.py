@@ -27,7 +27,7 @@ from bmdp_fast.planning.fits import Task
 from bmdp_fast.planning.plans import MAX_ROUNDING_LOSS, plan_without_contexts, with_assessment
 
 # Folds share a refit on a longer log, whose policy depends less on which steps it has.
-REFITTED_STEPS, MIN_REFITS = 20_000, 3
+REFITTED_STEPS, MIN_REFITS = 6000, 3
 MEASURED = 0.75  # The share of the columns that must vary continuously for kernels to be tried.
 
 
@@ -136,6 +136,8 @@ class _Learner:
             np.logical_or.at(available, coded.contexts, flags)
             available |= ~available.any(axis=1, keepdims=True)
         settings = self.settings._replace(test_size=0.0, progress=False, warns=False)
+        if codes is self.tuples and settings.n_states == "auto":
+            settings = settings._replace(n_states=1)  # Where rows are alike, fitted values win.
         return learn_on_ids(coded, Task(*self.criterion, available), settings, self.rng)
 
     def policy(self, actor: Actor) -> Policy:

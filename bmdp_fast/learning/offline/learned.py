@@ -27,7 +27,7 @@ from bmdp_fast.learning.offline.explanation import (
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP
 from bmdp_fast.planning.plans import Plan, check_step, stage_of, with_rounding
-from bmdp_fast.tables.ids import as_contexts, lookup_asked, terminal_codes
+from bmdp_fast.tables.ids import as_contexts, as_ids, lookup_asked, terminal_codes
 from bmdp_fast.tables.schema import Column
 
 EXPLAINED_STEPS, EXPLAINED_NUMBERS = 10_000, 2**20  # The most that rules are fitted to.
@@ -166,7 +166,7 @@ class LearnedPolicy(Frozen):
         if (encoder := self.encoder) is not None:
             layered = isinstance(encoder, LayeredEncoder)
             contexts = encoder(contexts, step) if layered else encoder(contexts)  # type: ignore[call-arg]
-        contexts = as_contexts(ids, "contexts", contexts)
+        contexts = as_ids("contexts", as_contexts(ids, "contexts", contexts))
         allowed = self._allowed(contexts.ravel(), contexts.ravel(), plan.action_ids)
         codes = lookup_asked(ids, "contexts", contexts).ravel()
         stage, terminal = stage_of(plan, step), terminal_codes(ids, plan.terminal_contexts)

@@ -61,7 +61,7 @@ def features(
         )
     if blank := _blank_columns(log):
         lines.append(f"Columns that never vary, and so are not used: {blank}.")
-    if actor.plan is not None and actor.plan.encoder is encoder:
+    if encoder.has_structure_ and (actor.values or (actor.plan and actor.plan.encoder is encoder)):
         lines.append(describe_codes(encoder))
     return "\n".join([*lines, chosen(name, choice)])
 

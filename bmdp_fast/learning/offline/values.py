@@ -33,8 +33,11 @@ SHARED_RIDGE = 20.0  # In steps. More leaves part of the value to the actions' o
 OWN_RIDGES = np.geomspace(10, 1e5, 13)
 CONSTANT = 10.0  # The constant term, which is large so that the ridges hardly shrink it.
 LEEWAY = 0.1  # A step with less chance of another action would count for under a hundredth.
-TRACE = 0.4  # The lambda of Q(lambda).
+TRACE = 0.7  # The lambda of Q(lambda).
 MAX_BACKUPS = 100
+# The values look at most this many of the log's mean times to an ending ahead, within these limits.
+# Further out every safe action looks alike, and the backups do not settle.
+LIFETIMES, LOOK_AHEAD = 3, (30, 1000)
 SETTLED = 0.01  # Of the deviation of a step. Backups stop when the values move by less.
 BATCH = 4096  # Rows whose basis is dense at a time.
 
@@ -266,8 +269,8 @@ def fit_values(
     Beside them comes their mean at the start of an episode.
     """
     starts = steps.rows[np.diff(steps.rows, prepend=-2) != 1]
-    # Far beyond the length of the episodes, a value is extrapolation, and settles very slowly.
-    ahead = min(horizon or np.inf, 10 * len(steps.rows) / len(starts))
+    lifetime = len(steps.rows) / np.count_nonzero(steps.ends) if steps.ends.any() else np.inf
+    ahead = min(horizon or np.inf, float(np.clip(LIFETIMES * lifetime, *LOOK_AHEAD)))
     working = min(discount, 1 - 1 / ahead)
     backups, columns = _Backups(rows, steps, working), rows.columns[steps.rows]
     leeway, coded = 1 - rows.chances[steps.rows, steps.actions], rows.categorical

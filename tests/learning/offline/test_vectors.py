@@ -51,7 +51,7 @@ def test_a_pole_is_balanced_far_longer_than_in_the_random_log():
     learned = bf.learn_policy(log, random_state=0)
     played = collect_episodes(env, 10, policy=lambda x: learned.act([x])[0], random_state=1)
     assert played.lengths.mean() > 4 * log.lengths.mean()
-    assert "rounded task" in learned.plan.doubts[-1]
+    assert learned.plan.gain_interval[1] > 3 * log.lengths.mean()
 
 
 def test_the_commands_take_vectors(tmp_path, monkeypatch, capsys):
