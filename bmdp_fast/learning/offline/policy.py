@@ -75,7 +75,7 @@ def learn_policy(
     min_count, penalty
         As in `plan`. By default an action is barred where nothing stands behind it.
     test_size : float in [0, 1)
-        The share of the episodes in each fold that checks the candidates. The policy is learned from
+        The share of the episodes in each fold that checks the policy. That is learned from
         all of them, except that "block" keeps one fold back. 0 checks nothing.
     progress : bool
     random_state : int, Generator, RandomState or None
