@@ -80,6 +80,16 @@ def test_on_features_a_rare_reward_stays_whole_unless_asked():
     assert relabel_rewards(log, keep_revealed=False, random_state=0)["rewards"][7] < 0.5
 
 
+def test_on_features_rare_payouts_stay_in_the_mean():
+    rng = np.random.default_rng(0)
+    observations, actions = rng.normal(size=(4000, 2)), rng.integers(2, size=4000)
+    rewards = rng.normal(1, 0.3, 4000) + 100 * actions * (rng.random(4000) < 0.03)
+    log = {"observations": observations, "actions": actions, "rewards": rewards}
+    found = relabel_rewards(log, keep_revealed=False, random_state=0)["rewards"]
+    for own in (actions == 0, actions == 1):
+        assert found[own].mean() == pytest.approx(rewards[own].mean(), abs=0.3)
+
+
 def test_a_regressor_on_codes():
     additive = np.sin(CONTEXTS) + np.cos(ACTIONS)
     log = LOG.with_rewards(additive + 0 * SEEN)

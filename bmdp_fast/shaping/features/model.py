@@ -108,7 +108,9 @@ class FeatureModel:
         least = 1e-12 * (self.variance or self.centre**2 or 1.0)  # Rounding error.
         own = shrink_means(counts, sums, squares, cautious=True, least=least)
         left = shrink_means(counts, error_sums, error_squares, cautious=True, least=least)
-        self.corrections, self._variances, self.noise = left.means, left.variances, left.noise
+        self._variances, self.noise = left.variances, left.noise
+        # Shrunk by its own noise, a cell would keep its zeros and lose its rare large rewards.
+        self.corrections = shrink_means(counts, error_sums, error_squares, least=least).means
         self._averages = self.centre + np.where(counts > 0, sums / np.maximum(counts, 1), own.means)
         # Noise is in both errors, so their difference is the variance that the regression removes.
         gains = own.variances + own.noise - left.variances - left.noise
