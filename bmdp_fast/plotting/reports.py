@@ -69,7 +69,10 @@ def decoding_report(decoder: Any, check: Any, path: str | os.PathLike[str]) -> N
 
 def _likelihoods(check: Any, ax: Any) -> None:
     gains = (check.likelihoods - check.likelihoods.iloc[0]).iloc[1:]
-    names = [name.replace(" off ", " off\n").replace("ed t", "ed\nt") for name in gains.index]
+    names = [
+        name.replace(" backing off ", "\nbacking off\n").replace("ed t", "ed\nt")
+        for name in gains.index
+    ]
     ax.bar_label(ax.bar(names, gains, color=[BLUE, GREY, GREY]), fmt="%.3f")
     ax.margins(y=0.1)
     ax.set(ylabel="nats per transition above one state", title="Held-out likelihood")

@@ -28,8 +28,11 @@ MAX_PIXELS = 300  # Cells along one side: about as many as a report's panel can 
 LABEL_ROOM = 0.055  # The share of an axis that keeps two states' names from touching.
 BOX_WIDTH, BOX_LINES = 16, 3  # Characters and lines of a name, with which twelve boxes fit a ring.
 MAX_ARROWS = 3  # From one state. More cannot be followed by eye.
-BEND = 0.12  # Of an arrow's length, which parts it from the one that comes back.
-GRAPH_INCHES = 9, 6.5
+# Of an arrow's length. Arrows bend into the ring, clear of the boxes, and those that run against
+# it bend further, clear of those that run with it.
+BEND, BEND_BACK = 0.15, 0.33
+RING = np.array([1.45, 1])  # Its half width and height, since the boxes are wide.
+RING_INCHES, ROOMY_STATES = 3.1, 8  # The half height of a new figure, which grows with more states.
 FITTED = "a fitted LatentStateDecoder"
 
 
@@ -149,7 +152,7 @@ def state_graph(
     decoder : LatentStateDecoder
     min_chance : float
         Each state gets up to three arrows with at least this chance. The busiest way into each
-        state is always drawn.
+        later state is always drawn.
     max_states : int
         With more, only the most visited are drawn. `coarsen` merges them instead.
     ax : Axes, optional
@@ -173,14 +176,13 @@ def state_graph(
         _tour((visits[:, None] * table)[np.ix_(shown, shown)], int(starts[shown].argmax()))
     ]
     angles = np.pi - 2 * np.pi * np.arange(len(shown)) / len(shown)
-    places = np.column_stack([np.cos(angles), np.sin(angles)]) * (len(shown) > 1)
+    places = np.column_stack([np.cos(angles), np.sin(angles)]) * RING * (len(shown) > 1)
 
     if ax is None:
-        ax = require("matplotlib.pyplot", "plot").subplots(
-            figsize=GRAPH_INCHES, layout="constrained"
-        )[1]
-    ax, boxes = get_axes(ax), []
-    ax.set(xlim=(-1.25, 1.25), ylim=(-1.25, 1.25))
+        inches = 2 * RING_INCHES * RING * max(len(shown) / ROOMY_STATES, 1)
+        ax = require("matplotlib.pyplot", "plot").subplots(figsize=inches, layout="constrained")[1]
+    ax, boxes, taken = get_axes(ax), [], list(places)
+    ax.set(xlim=(-1.25 * RING[0], 1.25 * RING[0]), ylim=(-1.2, 1.2), aspect="equal")
     style = {
         "ha": "center",
         "va": "center",
@@ -202,9 +204,10 @@ def state_graph(
     chances = table[np.ix_(shown, shown)]
     for source, target in np.argwhere(_main_arrows(chances, visits[shown], min_chance)):
         chance, tail, head = chances[source, target], places[source], places[target]
+        bend = _bend((target - source) % len(shown), len(shown))
         arrow = {
             "arrowstyle": "-|>",
-            "connectionstyle": f"arc3,rad={BEND}",
+            "connectionstyle": f"arc3,rad={bend}",
             "patchA": boxes[source],
             "patchB": boxes[target],
             "linewidth": 0.6 + 3 * chance,
@@ -212,9 +215,7 @@ def state_graph(
             "color": GREY,
         }
         ax.annotate("", head, tail, arrowprops=arrow)
-        # Long arrows cross near their middles, so a label lies nearer to its tail.
-        along, step = 0.5 if np.hypot(*(head - tail)) < 1.2 else 0.33, head - tail
-        place = tail + along * step + 2 * along * (1 - along) * BEND * step[::-1] * [1, -1]
+        taken.append(place := _label_place(tail, head, bend, np.array(taken)))
         backing = {"boxstyle": "round,pad=0.1", "facecolor": "white", "edgecolor": "none"}
         ax.text(*place, _percent(chance), bbox=backing, color=ORANGE, zorder=4, **style)
     title = "States and their main transitions"
@@ -229,6 +230,20 @@ def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.005 else "<1%"
 
 
+def _bend(ahead: int, n_states: int) -> float:
+    """Return how far to its right an arrow bends, that goes so many places clockwise."""
+    if ahead == 1:
+        return -BEND  # It has the outside of the ring to itself.
+    return BEND if 2 * ahead <= n_states else -BEND_BACK
+
+
+def _label_place(tail: Floats, head: Floats, bend: float, taken: Floats) -> Floats:
+    """Return the point on an arrow's first part that is furthest from the boxes and the labels."""
+    along, step = np.linspace(0.2, 0.55, 8)[:, None], head - tail
+    points = tail + along * step + 2 * along * (1 - along) * bend * step[::-1] * [1, -1]
+    return points[np.linalg.norm(points[:, None] - taken, axis=2).min(axis=1).argmax()]
+
+
 def _tour(flows: Floats, first: int) -> Ints:
     """Order the states so that each is followed by the new one that it leads to most."""
     order = [first]
@@ -240,11 +255,11 @@ def _tour(flows: Floats, first: int) -> Ints:
 
 
 def _main_arrows(chances: Floats, visits: Floats, min_chance: float) -> Bools:
-    """Flag each state's likeliest ways out, and the busiest way in."""
+    """Flag each state's likeliest ways out, and the busiest way into any but the first."""
     chances = chances - np.diag(chances.diagonal())
     ranks = np.argsort(np.argsort(-chances, axis=1, kind="stable"), axis=1)
     main = (ranks < MAX_ARROWS) & (chances >= min_chance)
-    main[(visits[:, None] * chances).argmax(axis=0), np.arange(len(visits))] = True
+    main[(visits[:, None] * chances).argmax(axis=0)[1:], np.arange(1, len(visits))] = True
     return main & (chances > 0)
 
 
