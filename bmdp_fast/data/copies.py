@@ -10,10 +10,12 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.threads import spans
+from bmdp_fast.data.counts import TransitionCounts, entries_of
 from bmdp_fast.data.episodes import Episodes, content_draws
 from bmdp_fast.data.trajectories import CHUNK, Trajectories
 
 RARE = 0.01  # Expected occurrences below which a repeat is taken for a copy.
+FAR_BEYOND = 1e-6  # The same where copies are dropped, and a mistake would lose evidence.
 DECIMALS = 4  # A reward with no more than these may be a price or a count, which do recur.
 MIN_MEASUREMENTS = 30  # Fewer different values may be all that there are.
 MAX_REMEMBERED = 256  # Episodes in a fingerprint. They show an overlap of about 1% of a log.
@@ -35,6 +37,40 @@ def copy_groups(log: Log) -> Ints:
     numbers = np.empty(len(log), np.int64)
     numbers[order] = np.cumsum(~repeats) - 1
     return numbers
+
+
+def originals_of(log: Episodes, counts: TransitionCounts) -> Ints:
+    """Return the positions of the episodes that are not copies far beyond chance.
+
+    Only the episodes that recur are looked up in the log's `counts`, so this costs little. Each is
+    judged by the table without its own repeats, by which it would vouch for itself.
+    """
+    paths = content_draws(log, 0) + log.terminated
+    if np.diff(np.sort(paths)).all():
+        return np.arange(len(log))
+    numbers = pd.factorize(paths)[0]
+    sizes, examples = np.bincount(numbers), np.empty(numbers.max() + 1, np.int64)
+    examples[numbers], recur = np.arange(len(log)), np.flatnonzero(sizes > 1)
+    some, repeats = log[examples[recur]], sizes[recur] - 1
+    owners, steps = np.repeat(np.arange(len(some)), some.lengths - 1), some.transitions()
+    *entries, totals = entries_of(counts)
+    shape = log.n_contexts, log.n_actions, log.n_contexts
+    places = np.searchsorted(
+        np.ravel_multi_index(entries, shape), np.ravel_multi_index(steps, shape)
+    )
+    departures = np.bincount(entries[0], totals, log.n_contexts)
+    tries, hits = (
+        table[codes] - repeats[owners] * _repeats(owners * len(table) + codes)
+        for table, codes in ((departures, steps[0]), (totals, places))
+    )
+    starts = counts.starts[some.contexts[some.offsets[:-1]]]
+    expected = np.log(starts) + np.bincount(owners, np.log(hits / tries), len(some))
+    if not len(copied := recur[expected < np.log(FAR_BEYOND)]):
+        return np.arange(len(log))
+    # If every episode is there twice, the short ones were copied along with the long.
+    kept = sizes // np.gcd.reduce(sizes)
+    kept[copied] = 1
+    return np.flatnonzero(pd.Series(numbers).groupby(numbers).cumcount() < kept[numbers])
 
 
 def fingerprint(log: Log) -> Ints:

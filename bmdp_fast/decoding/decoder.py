@@ -205,8 +205,8 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         # The new data may show that episodes go on from a dead end after all.
         declared = counts.terminal_contexts[~np.isin(counts.terminal_contexts, self.dead_ends_)]
         counts = with_terminal_contexts(counts, declared)
-        log, n_copies = inputs.without_copies(inputs.as_log(X))
-        counts, n_copies = counts + as_counts(log, n_jobs=self.n_jobs), n_copies + self.n_copies_
+        _, added, n_copies = inputs.without_copies(inputs.as_log(X), self.n_jobs)
+        counts, n_copies = counts + added, n_copies + self.n_copies_
         if self.has_structure_:
             n_states, labels = self._n_free, pd.Series(self.labels_, index=self.contexts_)
             names, terminal = self._names, self.counts_.terminal_contexts
@@ -226,8 +226,7 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         self, data: Any
     ) -> tuple[inputs.Log, TransitionCounts, inputs.FeatureTable | None, int]:
         """Return the log without its copies, its counts, the features, and the number of copies."""
-        log, n_copies = inputs.without_copies(inputs.as_log(data))
-        counts = as_counts(log, n_jobs=self.n_jobs)
+        log, counts, n_copies = inputs.without_copies(inputs.as_log(data), self.n_jobs)
         if self.context_features is None:
             return log, counts, None, n_copies
         features = inputs.read_features(self.context_features, counts)

@@ -9,10 +9,10 @@ import scipy.sparse as sp
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_pandas
 from bmdp_fast._support.threads import spans
-from bmdp_fast.data.copies import RARE, copy_groups
+from bmdp_fast.data.copies import originals_of
 from bmdp_fast.data.counts import TransitionCounts, counts_from_codes, with_terminal_contexts
 from bmdp_fast.data.embedded import Embedded
-from bmdp_fast.data.episodes import Episodes, content_draws, episodes_from_table
+from bmdp_fast.data.episodes import Episodes, episodes_from_table
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.decoding.graphs.endings import MAX_DEAD_ENDS
 from bmdp_fast.decoding.graphs.graph import count_free
@@ -55,17 +55,13 @@ def _table(X: Any) -> Table | None:
         return None
 
 
-def without_copies(log: Log) -> tuple[Log, int]:
-    """Return a log with one of each episode that was copied, and the number of copies left out."""
-    if isinstance(log, TransitionCounts):
-        return log, 0
-    # Chance may repeat up to a share `RARE` of the distinctive episodes, and so few do no harm.
-    by_chance = RARE * len(log)
-    if np.count_nonzero(np.diff(np.sort(content_draws(log, 0))) == 0) <= by_chance:
-        return log, 0
-    originals = np.sort(np.unique(copy_groups(log), return_index=True)[1])
-    n_copies = len(log) - len(originals)
-    return (log[originals], n_copies) if n_copies > by_chance else (log, 0)
+def without_copies(log: Log, n_jobs: int | None) -> tuple[Log, TransitionCounts, int]:
+    """Return a log without its copied episodes, its counts, and the number that were left out."""
+    counts = as_counts(log, n_jobs=n_jobs)
+    if isinstance(log, TransitionCounts) or len(kept := originals_of(log, counts)) == len(log):
+        return log, counts, 0
+    originals = log[kept]
+    return originals, as_counts(originals, n_jobs=n_jobs), len(log) - len(kept)
 
 
 def with_few_dead_ends(counts: TransitionCounts, dead: Array, n_states: int) -> TransitionCounts:

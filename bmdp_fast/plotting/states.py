@@ -4,6 +4,7 @@ import textwrap
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.arguments import check_integer, check_number
@@ -202,9 +203,11 @@ def state_graph(
         text = "\n".join([*lines, ", ".join(told)]).rstrip()
         boxes.append(ax.text(*place, text, bbox=box, **style).get_bbox_patch())
     chances = table[np.ix_(shown, shown)]
-    for source, target in np.argwhere(_main_arrows(chances, visits[shown], min_chance)):
+    pairs = np.argwhere(_main_arrows(chances, visits[shown], min_chance))
+    bends = [_bend((target - source) % len(shown), len(shown)) for source, target in pairs]
+    curves = [_curve(*places[pair], bend) for pair, bend in zip(pairs, bends, strict=True)]
+    for (source, target), bend, curve in zip(pairs, bends, curves, strict=True):
         chance, tail, head = chances[source, target], places[source], places[target]
-        bend = _bend((target - source) % len(shown), len(shown))
         arrow = {
             "arrowstyle": "-|>",
             "connectionstyle": f"arc3,rad={bend}",
@@ -215,7 +218,8 @@ def state_graph(
             "color": GREY,
         }
         ax.annotate("", head, tail, arrowprops=arrow)
-        taken.append(place := _label_place(tail, head, bend, np.array(taken)))
+        others = np.vstack([places, *(each for each in curves if each is not curve)])
+        taken.append(place := _label_place(curve, np.array(taken), others))
         backing = {"boxstyle": "round,pad=0.1", "facecolor": "white", "edgecolor": "none"}
         ax.text(*place, _percent(chance), bbox=backing, color=ORANGE, zorder=4, **style)
     title = "States and their main transitions"
@@ -237,11 +241,18 @@ def _bend(ahead: int, n_states: int) -> float:
     return BEND if 2 * ahead <= n_states else -BEND_BACK
 
 
-def _label_place(tail: Floats, head: Floats, bend: float, taken: Floats) -> Floats:
-    """Return the point on an arrow's first part that is furthest from the boxes and the labels."""
-    along, step = np.linspace(0.2, 0.55, 8)[:, None], head - tail
-    points = tail + along * step + 2 * along * (1 - along) * bend * step[::-1] * [1, -1]
-    return points[np.linalg.norm(points[:, None] - taken, axis=2).min(axis=1).argmax()]
+def _curve(tail: Floats, head: Floats, bend: float) -> Floats:
+    """Return fifty points along an arrow, as Matplotlib draws it."""
+    along, step = np.linspace(0, 1)[:, None], head - tail
+    return tail + along * step + 2 * along * (1 - along) * bend * step[::-1] * [1, -1]
+
+
+def _label_place(curve: Floats, texts: Floats, arrows: Floats) -> Floats:
+    """Return the point in an arrow's middle part that is clearest of other texts and arrows."""
+    points = curve[10:35]
+    # A text needs about four times the room of a line.
+    room = np.minimum(cdist(points, texts).min(axis=1), 4 * cdist(points, arrows).min(axis=1))
+    return points[room.argmax()]
 
 
 def _tour(flows: Floats, first: int) -> Ints:

@@ -19,6 +19,15 @@ def test_copies_of_long_episodes_are_no_new_evidence(form, n_copied):
     assert "suits these data" in copied.check(form(LOG + LOG[:n_copied])).verdict
 
 
+def test_one_episode_that_is_copied_very_often_does_not_vouch_for_itself():
+    decoder = Decoder(random_state=0).fit(LOG + LOG[[0] * 500])
+    assert (decoder.n_copies_, decoder.n_states_) == (500, 3)
+
+
+def test_short_episodes_are_copies_where_the_whole_log_is(shop, sessions):
+    assert Decoder(1).fit(sessions * 3).counts_ == Decoder(1).fit(sessions).counts_
+
+
 def test_episodes_that_really_recur_all_count(shop, sessions):
     assert len(set(map(tuple, sessions))) < 0.7 * len(sessions)
     assert shop.counts_.n_transitions == sum(map(len, sessions)) - len(sessions)
