@@ -6,6 +6,7 @@
 - `counts` has `TransitionCounts`, and `edges` counts a log into its sparse arrays.
 - `endings` finds the contexts that end every episode, though the log does not say so.
 - `labelled` is the base of every value that has context and action ids.
+- `forms` gives a logged action back as a member of its environment's space.
 - `steps` lays a log out as a row per transition.
 - `alignment` translates the codes of one value into those of another, by id.
 - `splitting` holds data out, and `copies` tells copied episodes from those that really recur.
@@ -20,6 +21,7 @@ __all__ = [
     "embedded",
     "endings",
     "episodes",
+    "forms",
     "labelled",
     "splitting",
     "steps",

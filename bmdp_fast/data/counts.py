@@ -125,10 +125,11 @@ class TransitionCounts(Labelled):
         ]
         if marked:
             kept = ~np.any(marked, axis=0)
-            contexts, actions, next_contexts, counts, terminated = (
-                column if not np.iterable(column) else pd.Series(column).to_numpy()[kept]
+            rest: list[Any] = [
+                pd.Series(column).to_numpy()[kept] if np.iterable(column) else column
                 for column in (contexts, actions, next_contexts, counts, terminated)
-            )
+            ]
+            contexts, actions, next_contexts, counts, terminated = rest
         source_ids, sources = vocabulary.encode("contexts", contexts)
         target_ids, targets = vocabulary.encode("next_contexts", next_contexts)
         context_ids = vocabulary.union("context", source_ids, target_ids)

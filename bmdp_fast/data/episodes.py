@@ -18,6 +18,7 @@ from bmdp_fast._support.arguments import (
 )
 from bmdp_fast._support.frozen import read_only
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
+from bmdp_fast.data.forms import check_form
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import ReadOptions
@@ -54,6 +55,9 @@ class Episodes(Labelled):
     terminal_contexts : array
         Ids of the contexts declared terminal. An episode that reaches one has terminated.
     episode_ids : (len(self),) array
+    action_form : str or None
+        For the log of an environment whose actions are arrays, tuples or dicts, a description of
+        them. A policy learned from the log gives its actions in that form.
 
     Examples
     --------
@@ -73,6 +77,7 @@ class Episodes(Labelled):
     action_probabilities: Floats | None
     terminated: Bools
     episode_ids: Array
+    action_form: str | None
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("Build Episodes with Episodes.from_arrays, from_frame or read_episodes.")
@@ -308,6 +313,7 @@ class Episodes(Labelled):
             action_probabilities=_joined(logs, "action_probabilities"),
             terminated=np.concatenate([self.terminated, other.terminated]),
             terminal_contexts=[name for names in terminal for name in names],
+            action_form=self.action_form if self.action_form == other.action_form else None,
         )
 
     def _left_contexts(self) -> Array:
@@ -338,6 +344,7 @@ def episodes_from_codes(
     terminated: Any = None,
     terminal_contexts: Any = None,
     episode_ids: Array | None = None,
+    action_form: str | None = None,
 ) -> Episodes:
     """Check flat codes and take them over: the caller must not write to them again."""
     context_ids = vocabulary.check_vocabulary("context_ids", context_ids)
@@ -380,6 +387,7 @@ def episodes_from_codes(
         action_ids=action_ids if len(action_ids) else np.zeros(1, np.int64),
         terminal_contexts=context_ids[terminal],
         episode_ids=episode_ids,
+        action_form=check_form(action_form),
     )
     episodes._check_terminals()
     return episodes

@@ -202,6 +202,7 @@ class Trajectories(Frozen):
             action_probabilities=rows.action_probabilities,
             terminated=rows.terminated,
             episode_ids=rows.episode_ids,
+            action_form=rows.action_form,
             schema=self.schema,
         )
 
@@ -250,6 +251,13 @@ def column_names(data: Any) -> Array | None:
 def with_contexts(log: Trajectories, contexts: Ints, n_contexts: int, **changes: Any) -> Episodes:
     """Return the log with a code in place of each observation."""
     return revised(log._steps, contexts=contexts, context_ids=np.arange(n_contexts), **changes)
+
+
+def with_action_form(log: Trajectories, form: str | None) -> Trajectories:
+    """Return the log with the form in which its environment takes actions."""
+    formed = object.__new__(Trajectories)
+    formed._set(**vars(log) | {"_steps": revised(log._steps, action_form=form)})
+    return formed
 
 
 def continuous_actions(log: Trajectories) -> Floats | None:

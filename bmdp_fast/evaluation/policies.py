@@ -53,7 +53,8 @@ def as_policy(name: str, policy: Any, log: Episodes | Trajectories, horizon: int
 
 def _function(policy: Any) -> Callable[[Any, int], Any] | None:
     if isinstance(getattr(policy, "plan", policy), Plan):
-        return lambda batch, step: policy.act(batch, step=step)
+        options = {"as_logged": True} if getattr(policy, "action_form", None) else {}
+        return lambda batch, step: policy.act(batch, step=step, **options)
     if isinstance(policy, pd.DataFrame | pd.Series):  # Their labels pose as attributes.
         return None
     if hasattr(policy, "predict"):

@@ -10,7 +10,7 @@ import numpy as np
 from bmdp_fast._kernels.types import Array
 from bmdp_fast._support.extras import require
 from bmdp_fast.data.episodes import Episodes, revised
-from bmdp_fast.data.trajectories import Trajectories
+from bmdp_fast.data.trajectories import Trajectories, with_action_form
 from bmdp_fast.tables.rows import spell_like
 
 __all__ = ["read_minari"]
@@ -57,6 +57,9 @@ def read_minari(
         raise TypeError(
             f"dataset must be a MinariDataset, its id or its folder, got {type(dataset).__name__}."
         )
+    from bmdp_fast.integrations.gym.spaces import action_form  # Minari has brought Gymnasium.
+
+    form = action_form(dataset.spec.action_space)
     contexts, actions, rewards, names, ended = [], [], [], [], []
     for episode in dataset.iterate_episodes():
         observed = episode.observations if encode is None else encode(episode.observations)
@@ -71,12 +74,13 @@ def read_minari(
         if terminal_contexts is not None:
             raise ValueError("terminal_contexts are ids, but these observations are vectors.")
         actions = list(map(_vectors, actions))
-        return Trajectories(list(map(_vectors, contexts)), actions, rewards, terminated=ended)
+        log = Trajectories(list(map(_vectors, contexts)), actions, rewards, terminated=ended)
+        return with_action_form(log, form)
     ids = [_ids("observations", leaves) for leaves in contexts]
     episodes = Episodes.from_arrays(
         ids, [_ids("actions", leaves) for leaves in actions], rewards, terminated=ended, missing=[]
     )
-    changes: dict[str, Any] = {"episode_ids": np.array(names, dtype=np.int64)}
+    changes: dict[str, Any] = {"episode_ids": np.array(names, dtype=np.int64), "action_form": form}
     if terminal_contexts is not None:
         changes["terminal_contexts"] = spell_like(episodes.context_ids, terminal_contexts)
     return revised(episodes, **changes)

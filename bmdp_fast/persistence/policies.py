@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bmdp_fast.data.forms import check_form
 from bmdp_fast.encoding.tuples import TupleEncoder
 from bmdp_fast.learning.offline.actions import Quantities
 from bmdp_fast.learning.offline.actor import Actor, CodePlan, Markdown
@@ -131,6 +132,7 @@ CANDIDATES = frame(
 
 def _build_learned(owner: Any, values: dict[str, Any]) -> Any:
     plan, encoder, parts = values["plan"], values["encoder"], values["_actor"]
+    check_form(values["action_form"])
     if parts is None:
         rounding = getattr(encoder, "action_encoder_", None)
         if rounding is not None and rounding.n_codes_ != len(plan.action_ids):
@@ -168,6 +170,7 @@ LEARNED_POLICY = Record(
                 Record(Mask, {"contexts": Ids("masked"), "flags": Numbers(np.bool_, "masked a")})
             ),
         ),
+        "action_form": Added(3, Maybe(TEXT)),
         "_needs_function": Added(3, Maybe(FLAG)),
     },
     _build_learned,

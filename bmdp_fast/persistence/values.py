@@ -54,6 +54,7 @@ EPISODES = Record(
         "rewards": Maybe(floats("steps", finite=False)),
         "action_probabilities": Added(2, Maybe(floats("steps", finite=False))),
         "terminated": Added(2, Numbers(np.bool_, "episodes")),
+        "action_form": Added(3, Maybe(TEXT)),
     },
     lambda _, values: episodes_from_codes(**values),
 )
@@ -65,7 +66,7 @@ def _build_trajectories(_: Any, values: dict[str, Any]) -> Any:
         raise ValueError("the continuous actions are no floats, or stand beside discrete ones")
     if steps.actions is not None:
         actions = steps.action_ids[steps.actions]
-    shared = ("rewards", "action_probabilities", "terminated", "episode_ids")
+    shared = ("rewards", "action_probabilities", "terminated", "episode_ids", "action_form")
     fields = {name: getattr(steps, name) for name in shared}
     fields |= {"columns": values["_columns"], "schema": values["schema"]}
     return trajectories_from_rows(values["observations"], steps.offsets, actions=actions, **fields)

@@ -84,13 +84,19 @@ def spell_tuples(name: str, values: Array) -> Array:
 
 def as_contexts(ids: Array, name: str, values: Any) -> Array:
     """Return contexts as ids. Among text `ids`, a tuple or a row of numbers is one id."""
+    if is_text(ids) and len(ids) and isinstance(values, tuple | dict):
+        parts = _arrays_in(values)
+        # A vector environment batches each part of a tuple or a dict on its own.
+        sizes = {len(part) if part.ndim else 0 for part in parts}
+        if len(sizes) == 1 and sum(part.size for part in parts) == max(sizes) * len(ids[0].split()):
+            values = np.hstack([part.reshape(len(part), -1) for part in parts])
     if is_text(ids) and isinstance(values, tuple) and not all(isinstance(v, str) for v in values):
         nested = all(isinstance(value, tuple) for value in values)
         return as_contexts(ids, name, list(values) if nested else [values])[() if nested else 0]
     if is_text(ids) and isinstance(values, list | np.ndarray) and np.iterable(values):
         for first in values[:1]:
             if isinstance(first, tuple) or (
-                np.ndim(first) == 1 and np.asarray(first).dtype.kind in "iubf"
+                np.ndim(first) >= 1 and np.asarray(first).dtype.kind in "iubf"
             ):
                 spelled = spell_tuples(name, np.fromiter(map(tuple, values), dtype=object))
                 if len(ids) and all(each.count(" ") != spelled[0].count(" ") for each in ids):
@@ -100,6 +106,15 @@ def as_contexts(ids: Array, name: str, values: Any) -> Array:
                     )
                 return spelled
     return as_ids(name, values)
+
+
+def _arrays_in(value: Any) -> list[Array]:
+    """Return the leaves of nested tuples and dicts, in the order in which they are spelled."""
+    if isinstance(value, dict):
+        value = tuple(value[key] for key in sorted(value))
+    if isinstance(value, tuple):
+        return [array for part in value for array in _arrays_in(part)]
+    return [np.asarray(value)]
 
 
 def end_id(ids: Array) -> Array:

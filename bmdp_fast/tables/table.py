@@ -238,7 +238,7 @@ class Table:
                 absent = np.append(markers.flag(name, column.values), True)[column.codes]
                 columns[name] = Coded(np.where(absent, -1, column.codes), column.values)
             elif (absent := markers.flag(name, column)).any():
-                whole = ~absent.any(axis=tuple(range(1, column.ndim)))
+                whole: Any = ~absent.reshape(len(column), -1).any(axis=1)
                 columns[name] = padded(column[whole], whole)
         return replace(self, columns=columns, markers=markers)
 

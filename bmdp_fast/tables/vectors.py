@@ -49,7 +49,7 @@ def vector_fields(source: Any, options: ReadOptions) -> tuple[dict[str, Any], Fl
     if options.layout == "lines" and not str(source).lower().endswith(".npz"):
         raise ValueError('For vectors, layout="lines" is only for the arrays of a .npz file.')
     choices = {field.name: getattr(options, field.name) for field in fields(options)}
-    options = _VectorOptions(**choices | {"terminal_contexts": []})
+    options = replace(_VectorOptions(**choices), terminal_contexts=[])
     source = source if hasattr(source, "select") else as_pandas(source)
     columns = options.columns
     table = whole_log(source, options)

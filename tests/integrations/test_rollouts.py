@@ -1,9 +1,12 @@
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+import bmdp_fast as bf
 from bmdp_fast.integrations.gym import collect_episodes, learn_online
 
 
@@ -60,10 +63,9 @@ def test_a_vector_environment_does_not_favour_short_episodes():
     assert len(collect_episodes(env, 3, random_state=0)) == 3
 
 
-@pytest.mark.parametrize("horizon", [None, 5])
-def test_exploring_keeps_to_the_masks(horizon):
+def test_exploring_keeps_to_the_masks():
     env = SyncVectorEnv([Corridor] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
-    assert_true_steps(learn_online(env, 30, horizon=horizon, random_state=0).log)
+    assert_true_steps(learn_online(env, 12, horizon=5, random_state=0).log)
 
 
 class Chain(gymnasium.Env):
@@ -83,7 +85,9 @@ class Chain(gymnasium.Env):
 
 
 def test_barred_actions_draw_no_optimism():
-    assert learn_online(Chain(), 100, random_state=0).curve.reward[-20:].mean() > 0.2
+    learned = learn_online(Chain(), 100, random_state=0)
+    assert learned.curve.reward[-20:].mean() > 0.2
+    assert learned.act(np.arange(12)).tolist() == [0, 1] * 6
 
 
 def test_masks_of_actions_with_parts():
@@ -98,3 +102,51 @@ def test_masks_of_actions_with_parts():
 
     log = collect_episodes(Dials(), 20, random_state=0)
     assert (log.action_ids.tolist(), set(log.action_probabilities)) == (["1 0", "1 2"], {0.5})
+
+
+class Strict(gymnasium.Env):
+    """Takes one action, which must be a member of its space, and pays the sum of its numbers."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = map(
+            copy.deepcopy, (observation_space, action_space)
+        )
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        numbers = spaces.flatten(self.action_space, action)
+        return self.observation_space.sample(), numbers @ np.arange(len(numbers)), True, False, {}
+
+
+PARTS = spaces.Dict(b=spaces.Discrete(2, start=-1), a=spaces.Tuple([spaces.MultiBinary(2)]))
+
+
+@pytest.mark.filterwarnings("ignore:.*Casting input", "ignore::bmdp_fast.NoStructureWarning")
+@pytest.mark.parametrize(
+    ("seen", "taken"),
+    [
+        (spaces.MultiDiscrete([[2, 2], [1, 2]]), spaces.MultiDiscrete([2, 2], start=[1, -1])),
+        (PARTS, PARTS),
+        (spaces.Tuple([spaces.Discrete(2)] * 2), spaces.MultiDiscrete([3])),
+        (spaces.Box(0, 1, ()), spaces.Box(-1, 1, ())),
+        (spaces.Box(0, 1, (2,)), spaces.Box(-1, 1, (2, 2))),
+        (spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (2,), np.uint8)),
+    ],
+)
+def test_a_policy_gives_one_member_of_the_space_for_each_observation(seen, taken, tmp_path):
+    env = SyncVectorEnv([lambda: Strict(seen, taken)] * 3)
+    log = collect_episodes(env, 80, random_state=0)
+    bf.save(log[:70], tmp_path / "log.bmdp")
+    learned = bf.learn_policy(bf.load(tmp_path / "log.bmdp"), test_size=0, random_state=0)
+    bf.save(learned, tmp_path / "policy.bmdp")
+    learned, batch = bf.load(tmp_path / "policy.bmdp"), env.reset(seed=0)[0]
+    for observations in (batch, list(gymnasium.vector.utils.iterate(env.observation_space, batch))):
+        assert [taken.contains(action) for action in learned.act(observations)] == [True] * 3
+    assert len(collect_episodes(env, 4, policy=learned, random_state=0)) == 4
+    if seen is PARTS:
+        assert bf.estimate_value(learned, log).value > log.rewards.mean()

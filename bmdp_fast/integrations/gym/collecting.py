@@ -10,10 +10,12 @@ from bmdp_fast._support.arguments import check_integer
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.data.episodes import Episodes, revised
-from bmdp_fast.data.trajectories import Trajectories
+from bmdp_fast.data.forms import as_members
+from bmdp_fast.data.trajectories import Trajectories, with_action_form
 from bmdp_fast.encoding.discretizers import Encoder
 from bmdp_fast.integrations.gym.rollouts import rollouts, spaces_of
 from bmdp_fast.integrations.gym.spaces import (
+    action_form,
     allows,
     batch_codes,
     check_encoder,
@@ -77,6 +79,12 @@ def collect_episodes(
     for name, (space, encoder) in spaces.items():
         if n_values(space) is None and not (vectors and isinstance(space, gymnasium.spaces.Box)):
             check_encoder(name, space, encoder)
+    form, centres = action_form(action_space), getattr(action_encoder, "centers_", np.empty(0))
+    if action_encoder is not None and not len(centres) and not (policy is None or callable(policy)):
+        raise ValueError(
+            "The policy gives codes, and action_encoder has no centers_ to turn them into actions. "
+            "Pass a function of the observation as the policy."
+        )
     rng, sampler = as_generator(random_state), copy.deepcopy(action_space)
     sampler.seed(draw_seed(rng))
 
@@ -91,6 +99,10 @@ def collect_episodes(
             if context_encoder is not None:
                 seen = batch_codes("context", context_encoder, observation_space, seen)
             action = policy.act(seen, step=step)[0]
+            if action_encoder is not None:
+                action = centres[action]
+            if getattr(policy, "action_form", None) is None:
+                action = as_members(form, action, ())
             barred = not allows(action_space, checked_mask(action_space, mask), action)
             chosen.append(sample_action(sampler, mask) if barred else action)
         return chosen
@@ -112,9 +124,10 @@ def collect_episodes(
     if vectors:
         start = getattr(action_space, "start", 0) if action_encoder is None else 0
         actions = [part if part.dtype == object else part + start for part in actions]
-        return Trajectories(
+        played = Trajectories(
             contexts, actions, rewards, terminated=ended, action_probabilities=chances
         )
+        return with_action_form(played, form if action_encoder is None else None)
     log = Episodes.from_arrays(
         contexts,
         actions,
@@ -125,13 +138,13 @@ def collect_episodes(
         action_probabilities=chances,
         missing=[],
     )
-    changes = {}
+    changes: dict[str, Any] = {"action_form": form if action_encoder is None else None}
     for name, (space, encoder) in spaces.items():
         if encoder is None and isinstance(space, gymnasium.spaces.Discrete) and space.start:
             changes[f"{name}_ids"] = getattr(log, f"{name}_ids") + int(space.start)
             if name == "context":
                 changes["terminal_contexts"] = log.terminal_contexts + int(space.start)
-    return revised(log, **changes) if changes else log
+    return revised(log, **changes)
 
 
 def _logged(name: str, space: Any, encoder: Encoder | None, samples: list[Any]) -> Any:

@@ -168,7 +168,8 @@ class _Vector:
     def step(self, actions: Any) -> list[_Outcome]:
         if not isinstance(actions, np.ndarray):
             utils, space = gymnasium.vector.utils, self.env.single_action_space
-            actions = utils.concatenate(space, actions, utils.create_empty_array(space, self.n))
+            empty: Any = utils.create_empty_array(space, self.n)
+            actions = utils.concatenate(space, actions, empty)
         batch, paid, terminated, truncated, info = self.env.step(actions)
         self._observe(batch, info)
         idle, self.stopped = self.idle, np.logical_or(terminated, truncated) & ~self.idle

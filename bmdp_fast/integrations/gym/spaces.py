@@ -1,5 +1,6 @@
 """What the Gymnasium parts share: the codes of a space's samples, action masks and rewards."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,27 @@ def n_values(space: Any) -> int | None:
     if isinstance(space, kinds.MultiBinary):
         return 2 ** math.prod(space.shape)
     return int(space.n) if isinstance(space, kinds.Discrete) else None
+
+
+def action_form(space: Any) -> str | None:
+    """Describe a space of actions as `data.forms` does. An integer or a text has no form."""
+    kinds = gymnasium.spaces
+
+    def tree(part: Any) -> dict[str, Any]:
+        if isinstance(part, kinds.Tuple):
+            return {"tuple": list(map(tree, part))}
+        if isinstance(part, kinds.Dict):
+            return {"dict": [[key, tree(part[key])] for key in sorted(part.keys())]}
+        if not isinstance(
+            part, kinds.Discrete | kinds.MultiDiscrete | kinds.MultiBinary | kinds.Box
+        ):
+            raise TypeError(f"{part} holds no numbers.")
+        return {"shape": list(map(int, part.shape)), "dtype": str(part.dtype)}
+
+    try:
+        return None if isinstance(space, kinds.Discrete) else json.dumps(tree(space))
+    except TypeError:
+        return None
 
 
 def checked_mask(space: Any, mask: Any) -> Any:

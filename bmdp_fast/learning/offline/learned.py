@@ -10,6 +10,7 @@ from bmdp_fast._support.frozen import Frozen
 from bmdp_fast._support.notebook import Bundle, bundle
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.episodes import Episodes
+from bmdp_fast.data.forms import as_members
 from bmdp_fast.data.trajectories import Trajectories, steps_only
 from bmdp_fast.encoding.features import check_batch, read_batch
 from bmdp_fast.encoding.layers import LayeredEncoder
@@ -58,6 +59,8 @@ class LearnedPolicy(Frozen):
     encoder : TemporalEncoder or None
         If the log held observations, what turns them into codes. Those are the contexts of `plan`,
         if it has any.
+    action_form : str or None
+        That of the log, as in `Episodes`.
     """
 
     plan: Plan
@@ -68,6 +71,7 @@ class LearnedPolicy(Frozen):
     encoder: Encoder | LayeredEncoder | None
     method: str | None
     candidates: pd.DataFrame | None
+    action_form: str | None
     _actor: Actor | None
     _explanation: Explanation | None
     _mask: Mask | None
@@ -78,7 +82,7 @@ class LearnedPolicy(Frozen):
         fields = dict.fromkeys(LearnedPolicy.__annotations__) | {"plan": plan, "summary": summary}
         self._set(**fields | parts)
 
-    def act(self, contexts: Any, step: int = 0) -> Array:
+    def act(self, contexts: Any, step: int = 0, *, as_logged: bool = False) -> Array:
         """Return the action for each context id or observation, at the `step` of a finite horizon.
 
         Observations come as a frame, whose columns are matched by name, or as an array. One row
@@ -86,15 +90,19 @@ class LearnedPolicy(Frozen):
 
         A context id that the plan does not have gets the action that the plan takes in most
         others. So does a terminal one, in case the task goes on from there after all.
+
+        If the log came from an environment, each action is a member of its action space. With
+        `as_logged` it is as the log holds it, such as the id "1 0".
         """
         step = check_step(self.plan, step)
         if self._actor is None:
             actions = self._act_on_contexts(contexts, step)
+            batch_shape = np.shape(actions) if self.encoder is None else (len(actions),)
         else:
             rows, alone = _read(self._actor, contexts)
             actions = self._act_on_rows(rows, step)
-            actions = actions[0] if alone else actions
-        return actions
+            actions, batch_shape = (actions[0], ()) if alone else (actions, (len(rows),))
+        return actions if as_logged else as_members(self.action_form, actions, batch_shape)
 
     def with_available(self, available: Function) -> Self:
         """Return the policy that takes only the actions that a function allows.

@@ -115,7 +115,10 @@ def learn_policy(
         learned = revised_policy(learned, summary=f"{learned.summary}\n{note}".rstrip())
     else:
         learned = _on_observations(log, encoder, horizon, discount, available, settings, rng)
-    return revised_policy(learned, plan=with_source(learned.plan, fingerprint(log)))
+    form = (log if isinstance(log, Episodes) else steps_only(log)).action_form
+    return revised_policy(
+        learned, action_form=form, plan=with_source(learned.plan, fingerprint(log))
+    )
 
 
 def _on_contexts(

@@ -139,7 +139,7 @@ def learn_by_playing(
         note = f"Encoder: {explorer.sizes[0]:,} contexts, and each step has its own."
         policy = with_encoder(learn_policy(encoder.encode(log), **task), encoder, note)
     else:
-        policy = learn_policy(log, **task)
+        policy = learn_policy(log, **task, available=_offered(record, log))
     return OnlineResult(policy, log, _curve(log, rounds), interrupted)
 
 
@@ -148,6 +148,14 @@ def _log(record: EpisodeBuffer, setting: Setting) -> Episodes | Trajectories:
         return record.trajectories(setting.first_action)
     ids, codes = vocabulary.encode("observations", np.fromiter(setting.names, dtype=object))
     return record.episodes(codes[record.observations[: record.n_rows]], ids, setting.first_action)
+
+
+def _offered(record: EpisodeBuffer, log: Episodes | Trajectories) -> Bools | None:
+    """Return the actions that any masks ever allowed in each discrete context."""
+    if isinstance(log, Trajectories):
+        return None
+    barred = record.barred(slice(record.n_rows), log.contexts, log.n_contexts)
+    return None if barred is None else ~barred
 
 
 def _curve(log: Episodes | Trajectories, rounds: list[tuple[int, int, int]]) -> pd.DataFrame:
