@@ -79,7 +79,8 @@ def test_the_commands_read_its_folder(create, tmp_path):
     create(spaces.Discrete(9), [0, 1, 8], [0, 2, 1])
     parser, folder = argparse.ArgumentParser(), tmp_path / "toy" / "log-v0"
     add_log_arguments(parser)
-    assert read_log_counts(parser.parse_args([str(folder)])).terminated.tolist() == [True, False]
+    log, _ = read_log_counts(parser.parse_args([str(folder)]))
+    assert log.terminated.tolist() == [True, False]
     with pytest.raises(ValueError, match="read_minari"):
         bf.read_episodes(folder)
 
