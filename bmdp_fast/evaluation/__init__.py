@@ -6,7 +6,7 @@ a function, which is all that `judge` sees of it. The judge works in four steps:
 
 1. `decisions` lays out the log's steps, and deals them into folds.
 2. A model of the task is fitted without each fold: `tables` on ids, with its `transitions`, and
-   `features` on observations. `valuation` says what both report.
+   `features` on observations, with `fitted_q`. `valuation` says what both report.
 3. `overlap` finds how likely the logged behaviour was to act as the policy does.
 4. `estimators` corrects the model by the held-out steps in three ways, and makes one interval.
 """

@@ -1,12 +1,13 @@
 """A log as the judge reads it: a row per decision, in an order and in folds set by its content."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
+from bmdp_fast._support.threads import spans
 from bmdp_fast.data.copies import copy_groups
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import terminals_of
@@ -15,8 +16,10 @@ from bmdp_fast.data.steps import steps_of
 from bmdp_fast.data.trajectories import Trajectories, continuous_actions, with_contexts
 from bmdp_fast.models.dynamics import Model
 
-TEST_SIZE = 0.2
+TEST_SIZE = 0.2  # Five folds, so that each model has most of the log.
 ENOUGH = 1_000_000  # Held-out decisions after which no more folds are made.
+MAX_FITTED = 100_000  # Decisions behind a supervised model. All the held-out ones correct it.
+BATCH = 2**14  # Decisions whose features are in memory at a time.
 
 # From context codes or encoded observations, and a step, to action codes [row], chances
 # [row, action] or continuous actions [row, ...].
@@ -30,12 +33,13 @@ class Choices(NamedTuple):
     ----------
     favourites : its likeliest action. With continuous actions, 0 stands for "near its action".
     agreed : whether that action was logged.
-    taken : the chance that it gives to the logged action.
+    taken, liked : the chances that it gives to the logged action, and to its favourite.
     """
 
     favourites: Ints
     agreed: Bools
     taken: Floats
+    liked: Floats
 
 
 class Decisions:
@@ -129,6 +133,19 @@ def running_sums(terms: Array, times: Ints) -> Array:
     """Sum `terms` along each episode, up to and including each step."""
     sums = np.cumsum(terms)
     return sums - (sums - terms)[np.arange(len(times)) - times]
+
+
+def some(wanted: Bools) -> Ints:
+    """Return the positions of at most `MAX_FITTED` of the wanted decisions."""
+    rows = np.flatnonzero(wanted)
+    if len(rows) <= MAX_FITTED:
+        return rows
+    return np.sort(np.random.default_rng(0).choice(rows, MAX_FITTED, replace=False))
+
+
+def batches(rows: Ints) -> Iterator[Ints]:
+    """Yield the rows, `BATCH` at a time."""
+    return (rows[start:stop] for start, stop in spans(len(rows), BATCH))
 
 
 def _started(log: Episodes | Trajectories) -> Bools:

@@ -19,6 +19,7 @@ from scipy.special import ndtri, stdtrit
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.evaluation.decisions import Decisions, running_sums
 from bmdp_fast.evaluation.valuation import UNSEEN_OUTCOMES, Valuation
+from bmdp_fast.planning.rewards import ReturnRange
 
 TAIL = 0.025  # The chance of missing on each side.
 MIN_EPISODES = 3  # Fewer have no spread to speak of.
@@ -84,7 +85,9 @@ def importance_weights(decisions: Decisions, ratios: Floats, memory: int | None 
     return Weights(decisions.deciding * weights, np.exp(2 * total - squares))
 
 
-def estimate(decisions: Decisions, found: Valuation, ratios: Floats) -> tuple[Estimates, float]:
+def estimate(
+    decisions: Decisions, found: Valuation, ratios: Floats, extremes: ReturnRange
+) -> tuple[Estimates, float]:
     """Return the estimates, and the share of the policy's decisions that whole products reach."""
     whole = importance_weights(decisions, ratios)
     n_reached = int(np.argmin(np.append(whole.effective, 0) >= ENOUGH_EPISODES))
@@ -95,9 +98,10 @@ def estimate(decisions: Decisions, found: Valuation, ratios: Floats) -> tuple[Es
     for weights in (early, recent * _many(decisions)):
         shares.append(min(weights.sum() / (found.decisions or 1), 1))
         terms.append(weights * gaps + (1 - shares[-1]) * found.corrections)
-    charges = np.clip(found.charges, [-np.inf, 0], [0, np.inf])
+    unreached = _straying(decisions, found, extremes) + _remainder(decisions, found)
+    charges = np.clip(found.charges, [-np.inf, 0], [0, np.inf]) + (1 - shares[0]) * unreached
     estimates = Estimates(
-        found.value + np.sum(terms, axis=1),
+        _start_value(decisions, found) + np.sum(terms, axis=1),
         np.array(terms) + _start_terms(decisions, found.values),
         UNSEEN_OUTCOMES * found.leverage * np.abs(found.extreme_gaps),
         charges,
@@ -157,8 +161,48 @@ def combine(decisions: Decisions, found: Estimates, n_compared: int) -> tuple[fl
     return float(value), error, hull + found.charges
 
 
+def _straying(decisions: Decisions, found: Valuation, extremes: ReturnRange) -> Floats:
+    """Return what the value changes by if what lies beyond the log is as bad, or good, as can be.
+
+    Each fold shows how often a step leads beyond what the others saw. If the next step comes back,
+    that was only a rare context. If it stays out, there is a territory that the model lacks.
+    """
+    going = ~decisions.held.endings
+    before, after = found.strange & going
+    if not before.any() or not (going & ~before).any():
+        return np.zeros(2)
+    lingering = max(after[before].mean() - after[going & ~before].mean(), 0)
+    leaving = np.maximum(found.visits[after & ~before], 0)
+    if not leaving.sum():
+        return np.zeros(2)
+    usual = np.average(found.later[after & ~before], weights=leaving)
+    worst = extremes.bounds(decisions.discount, decisions.lasting)
+    return -np.expm1(-lingering * leaving.sum()) * np.clip(worst - usual, [-np.inf, 0], [0, np.inf])
+
+
+def _remainder(decisions: Decisions, found: Valuation) -> Floats:
+    """Return how far each end reaches for what the marginal correction leaves of a model's error.
+
+    A model that needs correcting is wrong, and so are its weights. The lower end therefore never
+    counts on a correction upwards. And where one step's value carries over to the next, errors
+    compound, so the truth may lie as far again beyond the correction.
+    """
+    going, correction = found.later != 0, found.corrections.sum()
+    now, later = found.values[going], found.later[going]
+    varied = going.any() and np.ptp(now) > 0 and np.ptp(later) > 0
+    carried = np.corrcoef(now, later)[0, 1] ** 2 if varied else 0.0
+    return correction * np.array([carried, 0] if correction < 0 else [-1, carried])
+
+
 def _many(decisions: Decisions) -> bool:
     return bool(np.count_nonzero(decisions.times[decisions.rows] == 0) >= ENOUGH_EPISODES)
+
+
+def _start_value(decisions: Decisions, found: Valuation) -> float:
+    """Return the models' value from starts that they have not seen, as the corrections assume."""
+    if decisions.start_given or not _many(decisions):
+        return found.value
+    return decisions.deciding * float(found.values[decisions.times[decisions.rows] == 0].mean())
 
 
 def _start_terms(decisions: Decisions, values: Floats) -> Floats:

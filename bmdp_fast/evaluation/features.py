@@ -1,66 +1,30 @@
-"""The judge's model of a task on features: fitted Q evaluation, linear in the leaves of trees.
+"""The judge's model of a task on features: its behaviour, its hidden rewards and its values."""
 
-Boosted trees find the regions of observations and actions that matter to the value. With their
-leaves and some linear terms as the basis, the fixed point of fitted Q evaluation is one linear
-system, and its transpose gives the weight of each decision in the policy's value.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 from scipy.special import expit, logit
 
-from bmdp_fast._kernels.moments import add_products
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.threads import spans
-from bmdp_fast.data.trajectories import Trajectories
-from bmdp_fast.evaluation.decisions import Choices, Decisions, Policy
-from bmdp_fast.evaluation.overlap import Habits, Overlap, find_overlap
+from bmdp_fast.data.trajectories import CHUNK, Trajectories
+from bmdp_fast.evaluation.decisions import Choices, Decisions, Policy, batches, some
+from bmdp_fast.evaluation.fitted_q import FittedQ, Moves, Problem
+from bmdp_fast.evaluation.overlap import Habits, Overlap, find_overlap, shortfall
 from bmdp_fast.evaluation.valuation import Valuation
+from bmdp_fast.linalg.svd import truncated_svd
 from bmdp_fast.planning.rewards import return_range
 from bmdp_fast.regression.classifier import fit_classifier
 from bmdp_fast.regression.design import Design
-from bmdp_fast.regression.trees import Trees, boost_classes, boost_means
+from bmdp_fast.regression.trees import boost_classes, boost_means
 
-MAX_ROWS = 100_000  # Decisions that each model is fitted to. All the held-out ones correct it.
-BATCH = 2**14  # Decisions whose basis is in memory at a time.
 MAX_COLUMNS = 128  # More, such as pixels, give way to their principal components.
 COMPONENTS = 32
-MAX_SLOPES = 400  # Linear terms by action. Beyond this many, the actions share theirs.
+COMPONENT_ROWS = 2000  # Enough to find that many.
+BEHAVIOUR_FOLDS = 3  # Its model is the dearest to fit, and is calibrated afterwards anyway.
 DRAWS = 8  # Actions that stand for a random policy's choice at each row.
-N_TREES, RATE = 24, 0.3  # The linear system costs the square of their number.
-RIDGE = 30.0  # In decisions. More makes the values too modest, and less the weights noisy.
 NEAR = 0.5  # A continuous action agrees within this many of the logged actions' deviations.
-
-
-class _Moves(NamedTuple):
-    """A policy's `actions` [row, draw] or [row, 1, dimension], and their `chances` [row, draw]."""
-
-    actions: Array
-    chances: Floats
-
-
-class _Basis(NamedTuple):
-    """Sparse rows of equal length: the `columns` of their entries, and their `values`."""
-
-    columns: Ints
-    values: Floats
-
-    def times(self, coefficients: Floats, stages: Ints | int = 0) -> Floats:
-        """Multiply each row by one of the rows of `coefficients`."""
-        chosen = coefficients[np.reshape(stages, (-1, 1)), self.columns]
-        return np.einsum("ij,ij->i", chosen, self.values)
-
-
-class _Solution(NamedTuple):
-    """Coefficients of Q at each step, of its mean over steps now and next, and of the weights."""
-
-    stages: Floats
-    means: Floats
-    weights: Floats
 
 
 class FeatureModel:
@@ -68,323 +32,227 @@ class FeatureModel:
 
     def __init__(self, decisions: Decisions, log: Trajectories) -> None:
         self.decisions, self.log, self.steps = decisions, log, decisions.steps
-        self.extremes = return_range(self.steps)
-        self.sample = _some(np.ones(len(decisions.times), bool))
-        self.table = log.observations.reshape(len(log.observations), -1)
-        self.categorical = np.zeros(self.table.shape[1], bool)
-        if log.schema is not None:
-            self.categorical = log.schema.categorical
-        if self.table.shape[1] > MAX_COLUMNS:
-            self.table, self.categorical = self._components(), np.zeros(COMPONENTS, bool)
+        self.extremes, self.sample = return_range(self.steps), some(decisions.times >= 0)
+        self.table, self.categorical = _table(log, self.steps.sources[self.sample])
         self.design = Design.fit(self.table[self.steps.sources[self.sample]], self.categorical)
-        self.filled, self.rewards, self.revealing = self._rewards()
-
-    def _components(self) -> Floats:
-        rows = self.table[self.steps.sources[self.sample[:: len(self.sample) // 2000 + 1]]]
-        design = Design.fit(rows, self.categorical)
-        axes = np.linalg.svd(design.transform(rows), full_matrices=False)[2][:COMPONENTS]
-        axes = np.pad(axes, ((0, COMPONENTS - len(axes)), (0, 0))).T
-        parts = spans(len(self.table), 2**22 // len(axes.T) // design.n_columns + 1)
-        return np.vstack([design.transform(self.table[slice(*part)]) @ axes for part in parts])
-
-    def _rewards(self) -> tuple[Floats, Floats, Floats]:
-        """Return the rewards with hidden ones predicted, and unbiased stand-ins for them all."""
-        steps, doses = self.steps, self.decisions.doses
-        if (shown := ~np.isnan(steps.rewards)).all():
-            return steps.rewards, steps.rewards, np.ones(len(shown))
-        actions = steps.actions if doses is None else doses
-        columns = np.column_stack([self.table[steps.sources], steps.endings, actions])
-        coded = np.r_[self.categorical, False, [doses is None] * (actions.size // len(actions))]
-        seen, rows, held = _some(shown), self.sample, np.arange(len(shown)) % 4 == 1
-        held[np.argmax(shown)] = False
-        trees = boost_means(columns[seen], steps.rewards[seen], coded, held=held[seen])
-        predicted, usual = trees.predict(columns)[:, 0], np.array([0, logit(shown.mean())])
-        trees = boost_classes(columns[rows], shown[rows], usual, coded, held=held[rows])
-        chances = expit(usual[1] + trees.predict(columns)[:, 0])
-        surprises = np.where(shown, steps.rewards - predicted, 0)
-        return predicted + surprises, predicted + surprises / chances, chances
-
-    @cached_property
-    def _habits(self) -> Floats:
-        """The behaviour's chances [held-out decision, action], from the other folds."""
-        decisions, steps = self.decisions, self.steps
-        found = np.full((len(decisions.rows), decisions.n_actions), 1 / decisions.n_actions)
-        if decisions.n_actions == 1 or not np.isnan(steps.probabilities).any():
-            return found
-        for part in range(min(decisions.n_folds, 3)):
-            own = (decisions.step_folds % 3 == part) & (decisions.step_folds >= 0)
-            rows = _some(~own)
-            held = np.arange(len(rows)) % 5 == 1
-            table, actions = self.table[steps.sources[rows]], steps.actions[rows]
-            model = fit_classifier(table, actions, decisions.n_actions, held, self.categorical)
-            places = np.flatnonzero(own[decisions.rows])
-            for batch in _batches(places):
-                found[batch] = model.predict_proba(self.table[decisions.held.sources[batch]])
-        return found
+        self.actions, self.units = self.steps.actions, np.ones(1)
+        if (doses := decisions.doses) is not None:
+            self.units = np.where(np.ptp(doses, axis=0) > 0, doses.std(axis=0), 1)
+            self.actions = doses / self.units
+        self.rewards, self.revelations = self._fill_rewards()
 
     def assess(self, policies: Sequence[Policy], final: Policy | None) -> tuple[Overlap, Valuation]:
         """Value a policy for each fold, and compare them with the one that they stand for."""
-        decisions, held = self.decisions, self.decisions.held
+        held, logged = self.decisions.held, self.actions[self.decisions.rows]
         moves, timed = self._play(policies)
         actions, chances = (part[held.sources] for part in moves)
-        everywhere = np.arange(len(actions))
-        if (doses := decisions.doses) is None:
-            favourites = actions[everywhere, chances.argmax(axis=1)]
-            taken = np.sum(chances * (actions == held.actions[:, None]), axis=1)
-            choices = Choices(favourites, favourites == held.actions, taken)
-            habits = self._habits[everywhere, held.actions], self._habits[everywhere, favourites]
+        if logged.ndim == 1:
+            rows = np.arange(len(actions))
+            favourites = actions[rows, chances.argmax(axis=1)]
+            liked = np.sum(chances * (actions == favourites[:, None]), axis=1)
+            taken = np.sum(chances * (actions == logged[:, None]), axis=1)
+            choices = Choices(favourites, favourites == logged, taken, liked)
+            habits = self._habits[rows, logged], self._habits[rows, favourites]
         else:
-            offsets = (doses[decisions.rows] - actions[:, 0]) / self._dose_scales
-            near = np.mean(offsets**2, axis=1) <= NEAR**2
-            choices = Choices(np.zeros(len(near), np.int32), near, near * 1.0)
-            habits = (np.full(len(near), 0.5),) * 2
+            near = np.mean(np.square(logged - actions[:, 0]), axis=1) <= NEAR**2
+            choices = Choices(held.actions, near, near * 1.0, np.ones(len(near)))
+            habits = np.full(len(near), 0.5), np.full(len(near), 0.5)
         known = Habits(*habits, self.table[held.sources], self.categorical)
-        overlap = find_overlap(decisions, choices, known)
-        other = None if final is None else self._play([final])[0]
-        return overlap, _Evaluation(self, moves, timed).run(overlap, other)
+        overlap = find_overlap(self.decisions, choices, known)
+        found = self._value(moves, timed, None if final is None else self._play([final])[0])
+
+        ratios, revealed = overlap.ratios, self.revelations[self.decisions.rows]
+        lacking = overlap.missing + shortfall(self.decisions, ratios * (1 - revealed))
+        unbacked = np.minimum(overlap.never + lacking, 1)
+        if unsupported := float(np.clip(found.visits @ unbacked, 0, found.decisions)):
+            worst = self.extremes.bounds(self.decisions.discount, self.decisions.lasting)
+            charges = unsupported * (worst - np.average(found.values, weights=unbacked))
+            found = found._replace(unsupported=unsupported, charges=charges)
+        if ratios.any():  # The model's weights lean on other actions, however few agree.
+            leverage = found.decisions * (ratios @ ratios) / ratios.sum() ** 2
+            found = found._replace(leverage=max(found.leverage, leverage))
+        return overlap, found
 
     @cached_property
     def behaviour(self) -> Valuation:
         """The behaviour's valuation, for which Q(x, a) is V(x)."""
-        return _Evaluation(self, None, timed=False).run(None, None)
+        return self._value(None, False, None)
+
+    def _value(self, moves: Moves | None, timed: bool, final: Moves | None) -> Valuation:
+        decisions, onward = self.decisions, self.decisions.discount * ~self.steps.endings
+        # An ending may come with the step. But past a cut-off, later steps would have no data.
+        timed |= not (decisions.cut_off.any() or decisions.horizon)
+        columns = self.table, self.categorical, self.design
+        problem = Problem(decisions, *columns, self.actions, self.rewards, moves, timed)
+        trained = [some(decisions.step_folds != fold) for fold in range(decisions.n_folds)]
+        targets = self._targets(problem, np.unique(np.concatenate(trained)), onward)
+        values, expected, later, gaps, weights, leads, surplus = np.zeros((7, len(decisions.rows)))
+        starts = []
+        for fold, train in enumerate(trained):
+            fit, scale = FittedQ(problem, train, targets[train]), len(train) / len(decisions.rows)
+            starts.append(fit.value)
+            for batch in batches(np.flatnonzero(decisions.step_folds[decisions.rows] == fold)):
+                rows = decisions.rows[batch]
+                now = np.minimum(decisions.times[rows], (decisions.horizon or 1) - 1)
+                logged, following = fit.logged(rows), fit.chosen(rows, 1)
+                values[batch] = fit.chosen(rows).times(fit.stages, now)
+                expected[batch] = logged.times(fit.stages, now)
+                later[batch] = onward[rows] * following.times(fit.stages, now + 1)
+                gaps[batch] = self.rewards[rows] - logged.times(fit.means, 0)
+                gaps[batch] += onward[rows] * following.times(fit.means, 1)
+                weights[batch] = scale * logged.times(fit.weights, 0)
+                leads[batch] = scale * logged.times(fit.weights, 1) * onward[rows]
+                if final is not None:
+                    other = fit.chosen(rows, 0, final).times(fit.stages, now)
+                    surplus[batch] = other - values[batch]
+        # The policy is at a row if it starts there, or if it took the decision before.
+        first, total = decisions.times[decisions.rows] == 0, max(float(weights.sum()), 1.0)
+        visits = np.where(first, 1 / max(first.sum(), 1), np.roll(leads, 1))
+        visits *= total / max(visits.sum(), 1)
+        return Valuation(
+            value=float(np.mean(starts)),
+            decisions=total,
+            rewards=self.rewards[decisions.rows],
+            values=values,
+            expected=expected,
+            later=later,
+            corrections=weights * gaps,
+            visits=visits,
+            strange=self._strange,
+            leverage=float(weights @ weights / total),
+            extreme_gaps=self.extremes.widened(gaps, values),
+            surplus=float(visits @ surplus),
+        )
+
+    def _targets(self, problem: Problem, wanted: Ints, onward: Floats) -> Floats:
+        """Return rough values of Q for the trees to grow on: a reward, and a first fit's V."""
+        centred = self.rewards - self.rewards.mean() * (onward > 0)  # Or cut-offs would show.
+        returns = _returns(centred, onward * np.append(self.decisions.times[1:] > 0, False))
+        pilot, targets = FittedQ(problem, self.sample, returns[self.sample]), self.rewards.copy()
+        for rows in batches(wanted):
+            targets[rows] += onward[rows] * pilot.chosen(rows, 1).times(pilot.means, 1)
+        return targets
+
+    def _fill_rewards(self) -> tuple[Floats, Floats]:
+        """Return unbiased stand-ins for the rewards, and how many each revealed one stands for.
+
+        If steps that go on never reveal a reward, or those that end never do, they pay nothing.
+        """
+        rewards, endings = self.steps.rewards, self.steps.endings
+        for kind in (endings, ~endings):
+            if np.isnan(rewards[kind]).all():
+                rewards = np.where(kind, 0, rewards)
+        if (shown := ~np.isnan(rewards)).all():
+            return rewards, np.ones(len(shown))
+        columns = np.column_stack([self.table[self.steps.sources], endings, self.actions])
+        coded = np.pad(self.categorical, (0, columns.shape[1] - len(self.categorical)))
+        coded[-1] = self.actions.ndim == 1
+        rows, usual = self.sample, np.array([0, logit(shown.mean())])
+        odds = boost_classes(columns[rows], shown[rows], usual, coded, held=_every_fifth(rows))
+        stands_for = shown / expit(usual[1] + odds.predict(columns)[:, 0])
+        means, odd = np.full(len(shown), np.nanmean(rewards)), self.decisions.step_folds % 2 == 1
+        for half in (odd, ~odd):  # A prediction that has seen its reward would hide its own error.
+            if len(rows := some(shown & ~half)):
+                trees = boost_means(columns[rows], rewards[rows], coded, held=_every_fifth(rows))
+                means[half] = trees.predict(columns[half])[:, 0]
+        return means + np.nan_to_num(rewards - means) * stands_for, stands_for
 
     @cached_property
-    def _dose_scales(self) -> Floats:
-        assert self.decisions.doses is not None
-        scales = self.decisions.doses.std(axis=0)
-        return np.where(scales > 0, scales, 1)
+    def _habits(self) -> Floats:
+        """The behaviour's chances [held-out decision, action], from the other folds."""
+        decisions, steps, n_actions = self.decisions, self.steps, self.decisions.n_actions
+        found = np.full((len(decisions.rows), n_actions), 1 / n_actions, np.float32)
+        if n_actions == 1 or not np.isnan(steps.probabilities).any():
+            return found
+        for part in range(min(decisions.n_folds, BEHAVIOUR_FOLDS)):
+            own = (decisions.step_folds % BEHAVIOUR_FOLDS == part) & (decisions.step_folds >= 0)
+            rows = some(~own)
+            table, actions = self.table[steps.sources[rows]], steps.actions[rows]
+            model = fit_classifier(table, actions, n_actions, _every_fifth(rows), self.categorical)
+            for batch in batches(np.flatnonzero(own[decisions.rows])):
+                found[batch] = model.predict_proba(self.table[decisions.held.sources[batch]])
+        return found
 
-    def _play(self, policies: Sequence[Policy]) -> tuple[_Moves, bool]:
+    @cached_property
+    def _strange(self) -> Bools:
+        """Whether each held-out decision starts, and ends, outside the other folds' ranges."""
+        decisions, numeric = self.decisions, ~self.categorical
+        found = np.zeros((2, len(decisions.rows)), bool)
+        for fold in range(decisions.n_folds):
+            seen = self.table[self.steps.sources[some(decisions.step_folds != fold)]]
+            low, high = np.fmin.reduce(seen), np.fmax.reduce(seen)
+            for batch in batches(np.flatnonzero(decisions.step_folds[decisions.rows] == fold)):
+                rows = self.table[decisions.held.sources[batch] + np.array([[0], [1]])]
+                found[:, batch] = (numeric & ((rows < low) | (rows > high))).any(axis=2)
+        return found
+
+    def _play(self, policies: Sequence[Policy]) -> tuple[Moves, bool]:
         """Ask each fold's policy about that fold's rows. Tell if the step changed an answer."""
-        log, horizon = self.log, self.decisions.horizon
-        one = all(policy is policies[0] for policy in policies)
-        owners = np.maximum(self.decisions.row_folds, 0) * (not one)
+        log, sources = self.log, self.steps.sources
+        several = any(policy is not policies[0] for policy in policies)
+        owners = np.maximum(self.decisions.row_folds, 0) * several
         times = np.arange(len(owners)) - np.repeat(log.offsets[:-1], log.lengths)
-        times = np.minimum(times, (horizon or 1) - 1)
-        asked = np.unique(np.r_[self.steps.sources, self.steps.sources[~self.steps.endings] + 1])
+        times = np.minimum(times, (self.decisions.horizon or 1) - 1)
+        # In the order of the decisions, so that the log's own order plays no part.
+        asked = np.r_[sources, np.setdiff1d(sources[~self.steps.endings] + 1, sources, True)]
         asked = asked[np.lexsort((times[asked], owners[asked]))]
         cuts = np.flatnonzero(np.diff(times[asked]) | np.diff(owners[asked])) + 1
         answers, timed = [], False
         for group in np.split(asked, cuts):
             policy, step = policies[owners[group[0]]], int(times[group[0]])
-            for rows in _batches(group):
+            for rows in batches(group):
                 answers.append(policy(log.observations[rows], step))
                 if step and not timed:
                     timed = not np.array_equal(answers[-1], policy(log.observations[rows], 0))
-        moves = self._moves(answers)
-        places = np.zeros(len(owners), np.int64)
+        moves, places = self._moves(answers), np.zeros(len(owners), np.int64)
         places[asked] = np.arange(len(asked))
-        return _Moves(moves.actions[places], moves.chances[places]), timed
+        return Moves(moves.actions[places], moves.chances[places]), timed
 
-    def _moves(self, answers: list[Array]) -> _Moves:
-        if self.decisions.doses is not None or all(answer.ndim == 1 for answer in answers):
-            actions = np.concatenate(answers)
-            shape = (len(actions), 1) if self.decisions.doses is None else (len(actions), 1, -1)
-            return _Moves(actions.reshape(shape), np.ones((len(actions), 1)))
+    def _moves(self, answers: list[Array]) -> Moves:
+        sure = np.ones((sum(map(len, answers)), 1))
+        if self.actions.ndim > 1:
+            return Moves(np.concatenate(answers).reshape(len(sure), 1, -1) / self.units, sure)
+        if all(answer.ndim == 1 for answer in answers):
+            return Moves(np.concatenate(answers)[:, None], sure)
         codes = np.arange(self.decisions.n_actions)
         chances = np.vstack([a if a.ndim == 2 else a[:, None] == codes for a in answers]) * 1.0
         if (most := np.count_nonzero(chances, axis=1).max()) <= DRAWS:
             actions = np.argsort(-chances, axis=1, kind="stable")[:, :most]
-            return _Moves(actions, np.take_along_axis(chances, actions, axis=1))
+            return Moves(actions, np.take_along_axis(chances, actions, axis=1))
         # Systematic sampling gives each action its own chance on average.
-        shifts = np.random.default_rng(0).random(len(self.table))[:, None]
-        ends = np.ceil(DRAWS * np.cumsum(chances, axis=1) - shifts[: len(chances)]).clip(0, DRAWS)
+        shifts = np.random.default_rng(0).random(sure.shape)
+        ends = np.ceil(DRAWS * np.cumsum(chances, axis=1) - shifts).clip(0, DRAWS)
         ends[:, -1] = DRAWS
         counts = np.diff(ends, axis=1, prepend=0).astype(np.int64)
         actions = np.repeat(np.tile(codes, len(counts)), counts.ravel()).reshape(-1, DRAWS)
-        return _Moves(actions, np.full(actions.shape, 1 / DRAWS))
+        return Moves(actions, np.full(actions.shape, 1 / DRAWS))
 
 
-class _Evaluation:
-    """Fitted Q evaluation of one policy, given by its `moves`. None is the behaviour."""
-
-    def __init__(self, model: FeatureModel, moves: _Moves | None, timed: bool) -> None:
-        self.model, self.moves, decisions = model, moves, model.decisions
-        self.decisions, self.steps, self.discount = decisions, model.steps, decisions.discount
-        # Where episodes are cut off, the steps that come later have no data of their own.
-        self.timed = timed or not (decisions.cut_off.any() or decisions.horizon)
-        self.onward = self.discount * ~self.steps.endings
-        self.logged = self.steps.actions if decisions.doses is None else decisions.doses
-        self.by_action = moves is not None and decisions.doses is None
-        self.n_slopes = model.design.n_outputs + 1
-        self.sloped = self.by_action and self.n_slopes * decisions.n_actions <= MAX_SLOPES
-
-    def run(self, overlap: Overlap | None, final: _Moves | None) -> Valuation:
-        decisions, model, discount = self.decisions, self.model, self.discount
-        centre = float(np.mean(model.filled))
-        returns = _returns(model.filled - centre * (self.onward > 0), self.onward, decisions.times)
-        rows = model.sample
-        trees = self._grow(rows, returns[rows])
-        pilot = self._solve(trees, rows)
-        targets = np.zeros(len(returns))
-
-        parts = np.zeros((7, len(decisions.rows)))
-        values, expected, later, gaps, weights, onward, surplus = parts
-        last = (decisions.horizon or 1) - 1
-        trained = [_some(decisions.step_folds != fold) for fold in range(decisions.n_folds)]
-        for batch in _batches(np.unique(np.concatenate(trained))):
-            following = self._chosen(trees, batch, 1, self.moves).times(pilot.means, 1)
-            targets[batch] = model.filled[batch] + self.onward[batch] * following
-        starts = []
-        for fold, train in enumerate(trained):
-            trees = self._grow(train, targets[train])
-            found = self._solve(trees, train)
-            starts.append(self._start(trees, train) @ found.stages[0])
-            for batch in _batches(np.flatnonzero(decisions.step_folds[decisions.rows] == fold)):
-                rows = decisions.rows[batch]
-                now = np.minimum(decisions.times[rows], last)
-                taken, own = self._taken(trees, rows), self._chosen(trees, rows, 0, self.moves)
-                following = self._chosen(trees, rows, 1, self.moves)
-                values[batch], expected[batch] = (b.times(found.stages, now) for b in (own, taken))
-                later[batch] = self.onward[rows] * following.times(found.stages, now + 1)
-                gaps[batch] = model.rewards[rows] - taken.times(found.means, 0)
-                gaps[batch] += self.onward[rows] * following.times(found.means, 1)
-                scale = len(train) / len(decisions.rows)
-                weights[batch] = scale * taken.times(found.weights, 0)
-                onward[batch] = scale * taken.times(found.weights, 1) * self.onward[rows]
-                if final is not None:
-                    other = self._chosen(trees, rows, 0, final)
-                    surplus[batch] = other.times(found.stages, now) - values[batch]
-
-        # The policy is at a row if it starts there, or if it took the decision before.
-        first = decisions.times[decisions.rows] == 0
-        visits = np.where(first, 1 / max(first.sum(), 1), np.roll(onward, 1))
-        total = max(float(weights.sum()), 1.0)
-        visits *= total / max(visits.sum(), 1e-9)
-        unbacked = np.zeros(len(visits))
-        if overlap is not None:
-            unbacked = np.maximum(overlap.never, overlap.missing)
-        unsupported = float(np.clip(visits @ unbacked, 0, total))
-        usual = unbacked @ values / unbacked.sum() if unsupported else 0.0
-        bounds = model.extremes.bounds(discount, decisions.lasting)
-        leverage = weights @ weights / total
-        if overlap is not None and overlap.ratios.any():
-            leverage = max(
-                leverage, total * overlap.ratios @ overlap.ratios / overlap.ratios.sum() ** 2
-            )
-        return Valuation(
-            float(np.mean(starts)),
-            total,
-            model.rewards[decisions.rows],
-            values,
-            expected,
-            later,
-            weights * gaps,
-            unsupported,
-            unsupported * (bounds - usual) if unsupported else np.zeros(2),
-            float(leverage),
-            model.extremes.widened(gaps, values),
-            float(visits @ surplus),
-        )
-
-    def _columns(self, rows: Ints, shift: int, actions: Array) -> Floats:
-        """Return what the trees see of an action, at a decision's own row or at the next."""
-        places = self.steps.sources[rows] + shift
-        columns = [self.model.table[places]]
-        if self.moves is not None and self.by_action:
-            own, chances = self.moves.actions[places], self.moves.chances[places]
-            liked = np.sum(chances * (own == actions[:, None]), axis=1)
-            columns += [actions, own[:, 0], liked]
-        elif self.moves is not None:
-            own = self.moves.actions[places, 0]
-            columns += [own, (actions - own) / self.model._dose_scales]
-        if self.timed:
-            columns.append(self.decisions.times[rows] + shift)
-        return np.column_stack(columns)
-
-    def _grow(self, rows: Ints, targets: Floats) -> Trees:
-        columns = self._columns(rows, 0, self.logged[rows])
-        coded = np.r_[self.model.categorical, [True, True] * self.by_action].astype(bool)
-        coded = np.pad(coded, (0, columns.shape[1] - len(coded)))
-        return boost_means(columns, targets, coded, n_rounds=N_TREES, rate=RATE)
-
-    def _basis(self, trees: Trees, rows: Ints, shift: int, actions: Array) -> _Basis:
-        """Return the basis: a constant, slopes, each action's own terms, and the leaves."""
-        model, places = self.model, self.steps.sources[rows] + shift
-        shared = [np.ones((len(rows), 1)), model.design.transform(model.table[places])]
-        if self.moves is not None and not self.by_action:
-            shared.append((actions - self.moves.actions[places, 0]) / model._dose_scales)
-        values = [np.hstack(shared)]
-        size = values[0].shape[1]
-        columns = [np.broadcast_to(np.arange(size), values[0].shape)]
-        if self.by_action:
-            own = size if self.sloped else 1
-            values.append(values[0][:, :own])
-            columns.append(size + own * actions[:, None] + np.arange(own))
-            size += own * self.decisions.n_actions
-        self.size = size + len(trees.values)
-        columns.append(size + trees.leaves(self._columns(rows, shift, actions)))
-        values.append(np.ones(columns[-1].shape))
-        return _Basis(np.hstack(columns, dtype=np.int32), np.hstack(values))
-
-    def _taken(self, trees: Trees, rows: Ints) -> _Basis:
-        return self._basis(trees, rows, 0, self.logged[rows])
-
-    def _chosen(self, trees: Trees, rows: Ints, shift: int, moves: _Moves | None) -> _Basis:
-        """Return the basis of V, at the decisions' own rows or at the next."""
-        if moves is None:
-            return self._basis(trees, rows, shift, self.logged[rows])
-        actions, chances = (part[self.steps.sources[rows] + shift] for part in moves)
-        draws = [self._basis(trees, rows, shift, actions[:, k]) for k in range(chances.shape[1])]
-        values = [draw.values * chances[:, [k]] for k, draw in enumerate(draws)]
-        return _Basis(np.hstack([draw.columns for draw in draws]), np.hstack(values))
-
-    def _start(self, trees: Trees, rows: Ints) -> Floats:
-        first = np.flatnonzero(self.decisions.times == 0)
-        basis = self._chosen(trees, first[:: len(first) // BATCH + 1], 0, self.moves)
-        sums = np.bincount(basis.columns.ravel(), basis.values.ravel(), self.size)
-        return self.decisions.deciding * sums / len(basis.columns)
-
-    def _solve(self, trees: Trees, rows: Ints) -> _Solution:
-        start = self._start(trees, rows)
-        gram, cross = np.zeros((2, len(start), len(start)))
-        paid = np.zeros(len(start))
-        for batch in _batches(rows):
-            taken = self._taken(trees, batch)
-            add_products(*taken, *taken, gram)
-            rewards = taken.values * self.model.filled[batch, None]
-            paid += np.bincount(taken.columns.ravel(), rewards.ravel(), len(paid))
-            if (going := self.onward[batch] > 0).any():
-                following = self._chosen(trees, batch[going], 1, self.moves)
-                add_products(taken.columns[going], taken.values[going], *following, cross)
-        ridges = np.full(len(start), RIDGE)
-        ridges[0] = 1e-9 * len(rows)
-        cross *= self.discount
-        if (horizon := self.decisions.horizon) is None:
-            system = gram + np.diag(ridges) - cross
-            values, weights = np.linalg.solve(system, paid), np.linalg.solve(system.T, start)
-            return _Solution(*(np.array([part] * 2) for part in (values, values, weights)))
-        factor = cho_factor(gram + np.diag(ridges))
-        backup, paid = cho_solve(factor, cross), cho_solve(factor, paid)
-        stages, masses = np.zeros((2, horizon + 1, len(start)))
-        masses[0] = start
-        for step in range(horizon):
-            stages[horizon - 1 - step] = paid + backup @ stages[horizon - step]
-            masses[step + 1] = masses[step] @ backup
-        shares = np.maximum(masses[:-1, 0], 0) / np.maximum(masses[:-1, 0], 0).sum()
-        totals = np.array([masses[:-1].sum(axis=0), masses[:-2].sum(axis=0)])
-        means = np.array([shares @ stages[:-1], shares @ stages[1:]])
-        return _Solution(stages, means, cho_solve(factor, totals.T).T)
+def _table(log: Trajectories, sample: Ints) -> tuple[Array, Bools]:
+    """Return the observations as columns, and which of those hold categories."""
+    table = log.observations.reshape(len(log.observations), -1)
+    coded = np.zeros(table.shape[1], bool) if log.schema is None else log.schema.categorical
+    if table.shape[1] <= MAX_COLUMNS:
+        return table, coded
+    rows = table[sample[:: len(sample) // COMPONENT_ROWS + 1]]
+    design = Design.fit(rows, coded)
+    if not (rank := min(COMPONENTS, len(rows), design.n_outputs)):
+        return table[:, :1], coded[:1]
+    axes = truncated_svd(design.transform(rows), rank, random_state=0).right
+    parts = spans(len(table), CHUNK // table.shape[1] + 1)
+    reduced = np.vstack([design.transform(table[start:stop]) @ axes for start, stop in parts])
+    return reduced, np.zeros(rank, bool)
 
 
-def _returns(rewards: Floats, onward: Floats, times: Ints) -> Floats:
-    """Return the discounted sum of the rewards from each step to the end of its episode."""
-    sums, factors = rewards.copy(), onward * np.append(times[1:] > 0, False)
-    span = 1
+def _returns(rewards: Floats, factors: Floats) -> Floats:
+    """Return each reward plus its factor times the next return. Each round doubles the reach."""
+    sums, span = rewards.copy(), 1
     while factors.any():
         sums[:-span] += factors[:-span] * sums[span:]
-        factors[:-span] *= factors[span:].copy()
-        span *= 2
+        factors, span = factors * np.append(factors[span:], np.zeros(span))[: len(sums)], 2 * span
     return sums
 
 
-def _some(wanted: Bools) -> Ints:
-    """Return the positions of at most `MAX_ROWS` of the wanted decisions."""
-    rows = np.flatnonzero(wanted)
-    if len(rows) <= MAX_ROWS:
-        return rows
-    return np.sort(np.random.default_rng(0).choice(rows, MAX_ROWS, replace=False))
-
-
-def _batches(rows: Ints) -> Iterator[Ints]:
-    return (rows[start:stop] for start, stop in spans(len(rows), BATCH))
+def _every_fifth(rows: Ints) -> Bools:
+    """Choose the rows that tell a model when to stop. The first is always left to fit to."""
+    return np.arange(len(rows)) % 5 == 1

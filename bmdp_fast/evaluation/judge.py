@@ -112,15 +112,17 @@ def assess(
 ) -> Assessment:
     """Value a policy for each fold, and their gain over a baseline or else over the behaviour."""
     overlap, found = model.assess(policies, final)
-    own, reach = estimators.estimate(decisions, found, overlap.ratios)
+    own, reach = estimators.estimate(decisions, found, overlap.ratios, model.extremes)
     # The final policy had more data than the folds' policies, and the model says which way it went.
     own = own._replace(charges=own.charges + np.sort([found.surplus, 0]))
     if (logged := estimators.earned(decisions, found.rewards)) is None:
-        logged = estimators.estimate(decisions, model.behaviour, np.ones(len(overlap.ratios)))[0]
+        logged = estimators.estimate(
+            decisions, model.behaviour, np.ones(len(overlap.ratios)), model.extremes
+        )[0]
     other = logged
     if baseline is not None:
         its_overlap, its_value = model.assess([baseline] * decisions.n_folds, None)
-        other = estimators.estimate(decisions, its_value, its_overlap.ratios)[0]
+        other = estimators.estimate(decisions, its_value, its_overlap.ratios, model.extremes)[0]
 
     extremes = model.extremes
     bounds = decisions.deciding * extremes.bounds(decisions.discount, decisions.horizon)

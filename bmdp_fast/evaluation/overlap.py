@@ -13,10 +13,9 @@ from scipy.optimize import isotonic_regression
 from scipy.special import logit
 
 from bmdp_fast._kernels.types import Array, Bools, Floats
-from bmdp_fast.evaluation.decisions import Choices, Decisions, running_sums
+from bmdp_fast.evaluation.decisions import Choices, Decisions, running_sums, some
 from bmdp_fast.regression.trees import boost_classes
 
-MAX_ROWS = 100_000  # That a calibration is fitted to.
 MIN_LEAF = 50  # Rows behind each calibrated chance.
 MATCHES = 5  # By chance, one gap between matches is longer than the next five 3% of the time.
 CONTRADICTION = 4.0  # Standard errors by which ratios must fall short of one to count as missing.
@@ -44,13 +43,13 @@ class Overlap(NamedTuple):
     ----------
     chances : of the logged action under the behaviour.
     ratios : the policy's chance of that action, over the behaviour's.
-    never : where the log is least likely to take the policy's action, and never does.
-    missing : the share of the policy's decisions that logged probabilities rule out.
+    never : the chance that the policy takes an action which, in such places, the log never does.
+    missing : the further share of its decisions by which the ratios fail to average one.
     """
 
     chances: Floats
     ratios: Floats
-    never: Bools
+    never: Floats
     missing: float
 
 
@@ -60,13 +59,15 @@ def find_overlap(decisions: Decisions, choices: Choices, habits: Habits) -> Over
     agreement = _agreement(decisions, choices, habits)
     others = habits.logged * (1 - agreement) / np.maximum(1 - habits.favourite, habits.logged)
     chances = np.where(np.isnan(logged), np.where(agreed, agreement, others), logged)
-    ratios, never = choices.taken / chances, agreement == 0
-    missing = 0.0
-    if not np.isnan(logged).all():
-        shortfalls = np.bincount(decisions.clusters[0], ~never - ratios)
-        if shortfalls.sum() > CONTRADICTION * np.std(shortfalls) * len(shortfalls) ** 0.5:
-            missing = float(shortfalls.sum() / len(ratios))
-    return Overlap(chances, ratios, never, missing)
+    ratios, never = choices.taken / chances, choices.liked * (agreement == 0)
+    return Overlap(chances, ratios, never, shortfall(decisions, 1 - never - ratios))
+
+
+def shortfall(decisions: Decisions, terms: Floats) -> float:
+    """Return the mean of terms that should average zero, as far as it is surely above that."""
+    sums = np.bincount(decisions.clusters[0], terms)
+    excess = sums.sum() ** 2 - CONTRADICTION**2 * len(sums) * np.var(sums)
+    return float(excess**0.5 / len(terms)) if min(excess, sums.sum()) > 0 else 0.0
 
 
 def _agreement(decisions: Decisions, choices: Choices, habits: Habits) -> Floats:
@@ -76,7 +77,7 @@ def _agreement(decisions: Decisions, choices: Choices, habits: Habits) -> Floats
         return agreed * 1.0
     hits, sizes = _blocks(habits.favourite, agreed)
     start = logit((hits + agreed.mean()) / (sizes + 1))
-    rows, times = decisions.rows, decisions.times[decisions.rows]
+    times = decisions.times[decisions.rows]
     run, follows = decisions.runs, decisions.runs > 0
     history = [
         np.roll(agreed, 1),
@@ -87,10 +88,10 @@ def _agreement(decisions: Decisions, choices: Choices, habits: Habits) -> Floats
     known = [habits.favourite, times, *(np.where(follows, column, np.nan) for column in history)]
     columns = np.column_stack([choices.favourites, habits.columns, *known])
     categorical = np.r_[True, habits.categorical, np.zeros(len(known), bool)]
-    some, logits = slice(None, None, len(rows) // MAX_ROWS + 1), np.outer(start, [0, 1])
-    held = decisions.clusters[0][some] % 4 == 1
+    rows, logits = some(times >= 0), np.outer(start, [0, 1])
+    held = decisions.clusters[0][rows] % 4 == 1  # Whole episodes tell the trees when to stop.
     trees = boost_classes(
-        columns[some], agreed[some], logits[some], categorical, held=held, min_leaf=MIN_LEAF
+        columns[rows], agreed[rows], logits[rows], categorical, held=held, min_leaf=MIN_LEAF
     )
     scores = start + trees.predict(columns)[:, 0]
     # Some rows lie below the lowest match by chance, about as many as between two matches.

@@ -48,7 +48,8 @@ class TableModel:
         gaps = found.rewards + found.later - found.expected
         guessed = np.isnan(self.decisions.held.probabilities).mean()
         bias = untried * guessed * self._unevenness(choices) * np.std(gaps)
-        ruled_out = min(untried, max(overlap.missing * found.decisions - found.unsupported, 0))
+        lacking = overlap.missing + overlap.never.mean()
+        ruled_out = min(untried, max(lacking * found.decisions - found.unsupported, 0))
         worst = self.extremes.bounds(self.decisions.discount, self.decisions.lasting)
         charges = (
             found.charges + np.array([-bias, bias]) + ruled_out * (worst - found.values.mean())
@@ -75,17 +76,21 @@ class TableModel:
 
     def _choices(self, policies: list[Array]) -> tuple[Choices, Habits]:
         held, times = self.decisions.held, self.decisions.times[self.decisions.rows]
-        favourites, (taken, logged, liked, visits) = 0 * held.actions, np.zeros((4, len(times)))
+        favourites = np.zeros_like(held.actions)
+        taken, liked, logged, usual, visits = np.zeros((5, len(times)))
         for fit, stages, fold in zip(self.fits, policies, self.folds, strict=True):
             contexts, actions = held.sources[fold], held.actions[fold]
             at = np.minimum(times[fold], len(stages) - 1), contexts
-            favourites[fold] = stages[at] if stages.ndim == 2 else stages.argmax(axis=2)[at]
-            taken[fold] = stages[at] == actions if stages.ndim == 2 else stages[*at, actions]
+            if stages.ndim == 2:
+                favourites[fold], liked[fold], taken[fold] = stages[at], 1, stages[at] == actions
+            else:
+                favourites[fold] = stages.argmax(axis=2)[at]
+                liked[fold], taken[fold] = stages[*at, favourites[fold]], stages[*at, actions]
             logged[fold] = fit.behaviour[contexts, actions]
-            liked[fold] = fit.behaviour[contexts, favourites[fold]]
+            usual[fold] = fit.behaviour[contexts, favourites[fold]]
             visits[fold] = pooled_counts(fit.model).visits[contexts]
-        habits = Habits(logged, liked, visits[:, None], np.zeros(1, bool))
-        return Choices(favourites, favourites == held.actions, taken), habits
+        habits = Habits(logged, usual, visits[:, None], np.zeros(1, bool))
+        return Choices(favourites, favourites == held.actions, taken, liked), habits
 
     def _unevenness(self, choices: Choices) -> float:
         """Return the relative deviation of the chance of agreeing, among a state's contexts."""
@@ -103,28 +108,31 @@ class TableModel:
         decisions, held = self.decisions, self.decisions.held
         counts = pooled_counts(self.whole.model).visits[held.sources]
         counts *= len(decisions.rows) / len(decisions.times)
-        if overlap is not None:
-            counts *= _reconciled(held, overlap.chances)
-        columns, parts = np.zeros((5, len(counts))), []
+        chances = 1.0 if overlap is None else _reconciled(held, overlap.chances)
+        columns, strange, parts = np.zeros((6, len(counts))), np.zeros((2, len(counts)), bool), []
         for fit, stages, fold in zip(self.fits, policies, self.folds, strict=True):
             columns[:, fold], sums = self._fold(fit, stages, fold, logged=overlap is None)
+            unknown = np.append(pooled_counts(fit.model).visits == 0, False)
+            strange[:, fold] = unknown[held.sources[fold]], unknown[held.outcomes[fold]]
             parts.append(sums)
         value, total, unsupported, *charges = self.shares @ np.array(parts)[:, :5]
-        rewards, values, expected, later, masses = columns
-        return Valuation(
-            value,
-            total,
-            rewards,
-            values,
-            expected,
-            later,
-            masses / counts,
-            unsupported if overlap is not None else 0.0,
-            np.array(charges) if overlap is not None else np.zeros(2),
-            float(np.max(self._taken(last) / (self.whole.support + UNSEEN_OUTCOMES))),
-            self.extremes.widened(np.array(parts)[:, 5:], values),
-            0.0,
+        rewards, values, expected, later, masses, visits = columns
+        found = Valuation(
+            value=value,
+            decisions=total,
+            rewards=rewards,
+            values=values,
+            expected=expected,
+            later=later,
+            corrections=masses / counts / chances,
+            visits=visits / counts,
+            strange=strange,
+            leverage=float(np.max(self._taken(last) / (self.whole.support + UNSEEN_OUTCOMES))),
+            extreme_gaps=self.extremes.widened(np.array(parts)[:, 5:], values),
         )
+        if overlap is None:  # The behaviour's own decisions are those that the log has.
+            return found
+        return found._replace(unsupported=unsupported, charges=np.array(charges))
 
     def _fold(
         self, fit: Fit, stages: Array, fold: Bools, *, logged: bool
@@ -135,7 +143,7 @@ class TableModel:
         times = decisions.times[decisions.rows[fold]] * (horizon is not None)
         cells, unbacked = (held.sources, held.actions), np.maximum(1 - fit.support, 0)
         values = step_values(dynamics, objective, stages)
-        columns, total, unsupported, charges = np.zeros((5, len(times))), 0.0, 0.0, np.zeros(2)
+        columns, total, unsupported, charges = np.zeros((6, len(times))), 0.0, 0.0, np.zeros(2)
         payments = (objective.rewards(step)[cells] for step in range(horizon or 1))
         seen = objective.rewards()[cells]
         if objective.stationary:
@@ -149,8 +157,9 @@ class TableModel:
             means = objective.rewards(step) + dynamics.expect(ahead[:-1])
             own, later = values[step][held.sources], ahead[held.outcomes]
             expected = own if logged else means[cells]
-            mass = taken.sum(axis=1)[held.sources] if logged else taken[cells]
-            columns[4] += mass * (paid + later - expected)
+            visits = taken.sum(axis=1)[held.sources]
+            columns[4] += (visits if logged else taken[cells]) * (paid + later - expected)
+            columns[5] += visits
             now = times == step
             columns[:4, now] = paid[now], own[now], expected[now], later[now]
             if step == 0:

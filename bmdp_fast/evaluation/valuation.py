@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from bmdp_fast._kernels.types import Floats
+import numpy as np
+
+from bmdp_fast._kernels.types import Bools, Floats
+from bmdp_fast._support.frozen import read_only
 from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.overlap import Overlap
 from bmdp_fast.planning.rewards import ReturnRange
@@ -23,11 +26,13 @@ class Valuation(NamedTuple):
     rewards : the reward, or where some are hidden an unbiased stand-in for it.
     values, expected, later : V(x), Q(x, a) and the discounted V(y), at the decision's own step.
     corrections : the temporal difference, times how often the model's policy takes that decision.
-    unsupported : the discounted number of decisions that have no data behind them.
-    charges : what the value would change by if those went as badly, and as well, as can be.
+    visits : how often the model's policy is where that decision was, per decision of the log.
+    strange : [2, decision], whether it starts, and whether it ends, beyond what the others saw.
     leverage : how far one more temporal difference of 1 could move the estimate.
     extreme_gaps : the least and the greatest temporal difference.
     surplus : how much more than the folds' policies the final one is worth in the model.
+    unsupported : the discounted number of decisions that have no data behind them.
+    charges : what the value would change by if those went as badly, and as well, as can be.
     """
 
     value: float
@@ -37,11 +42,13 @@ class Valuation(NamedTuple):
     expected: Floats
     later: Floats
     corrections: Floats
-    unsupported: float
-    charges: Floats
+    visits: Floats
+    strange: Bools
     leverage: float
     extreme_gaps: Floats
-    surplus: float
+    surplus: float = 0.0
+    unsupported: float = 0.0
+    charges: Floats = read_only(np.zeros(2))
 
 
 class TaskModel(Protocol):

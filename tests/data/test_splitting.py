@@ -24,12 +24,6 @@ def test_identical_episodes_draw_apart_on_request():
     assert 70 < len(log.split(independent=True, random_state=0)[1]) < 130
 
 
-def test_folds_are_disjoint_and_never_everything():
-    assert [held.sum() for held in folds(10, 0.2, np.random.default_rng(0))] == [2] * 5
-    assert [held.sum() for held in folds(10, 0.4, np.random.default_rng(0))] == [4, 4]
-    assert not list(folds(1, 0.5, np.random.default_rng(0)))
-
-
 @pytest.mark.parametrize(
     ("n_rows", "share", "sizes"),
     [
