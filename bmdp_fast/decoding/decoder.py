@@ -289,7 +289,8 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
             found = graph.run(decode, advance, request, budget, rng)
         kept = graph.kept(found.labels, graph.first + found.posteriors.shape[1])
         source = Graph(held_out, n_threads) if self.split_samples else kept
-        labels, described = found.labels, graph.free[:0]
+        labels = found.labels
+        described: Ints = graph.free[:0]
         if features is not None and found.structured:
             described = estimation.unvisited(graph)
             labels[described] = graph.first + found.posteriors[described].argmax(axis=1)
@@ -341,7 +342,7 @@ class LatentStateDecoder(ShowsItsFit, TransformerMixin, BaseEstimator):  # type:
         self.labels_ = estimation.public_labels(graph, labels, size)
         self.labels_[described] = labels[described] - graph.first
         self._names: Array = np.full(size, "", dtype=object)
-        vars(self).pop("_predictor", None)
+        self.__dict__.pop("_predictor", None)
         self.posteriors_ = estimation.public_posteriors(graph, posteriors, self.labels_)
         self.stay_probabilities_: Floats = np.zeros(graph.n_contexts)
         self._move_model: BlockMDP | None = None

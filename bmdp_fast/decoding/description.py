@@ -32,7 +32,7 @@ def typical_contexts(labels: Ints, weights: Floats, n_states: int) -> list[Ints]
     """Return the codes of each state's heaviest contexts, the heaviest first."""
     order = np.argsort(labels.astype(np.int16), kind="stable")
     bounds = np.searchsorted(labels[order], np.arange(n_states + 1))
-    typical = []
+    typical: list[Ints] = []
     for members in np.split(order, bounds)[1:-1]:
         if len(members) > TYPICAL:
             members = members[
@@ -69,7 +69,7 @@ def names_by_features(
     traits = (means - sample.mean(axis=0)) / (sample.std(axis=0) + 1e-12)
     measured = np.array([meaning.endswith(HIGH) for meaning in features.meanings], dtype=bool)
     strengths = np.where(measured, np.abs(traits), traits)  # What a state lacks makes a poor name.
-    names = []
+    names: list[str] = []
     for state, codes in enumerate(typical_contexts(labels, visits * 1.0, n_states)):
         telling = visits[codes[:NAME_PARTS]].sum() > TELLING_SHARE * visits[labels == state].sum()
         parts = [
@@ -79,7 +79,8 @@ def names_by_features(
             for at in np.argsort(-strengths[state], kind="stable")[:NAME_PARTS]
             if strengths[state, at] > max(MIN_TRAIT, strengths[state].max() / 2)
         ]
-        names.append("" if (telling and is_text(ids)) or not parts else _joined(parts))
+        name = _joined(parts)
+        names.append("" if (telling and is_text(ids)) or name in names else name)
     return names
 
 

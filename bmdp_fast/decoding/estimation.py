@@ -81,7 +81,7 @@ def plug_in(
         kept = going.any(axis=2) | ~flows.any(axis=2)
         transitions[kept] = _rows(going, smooth=smooth)[kept]
         lost = np.bincount(endings.ended.targets, endings.ended.counts, len(labels))
-        reached = reached - lost * going.any(axis=(0, 1))[labels]
+        reached = reached - lost * (going.sum(axis=(0, 1)) > 0)[labels]
     arrivals = reached + UNSEEN
     if described is not None and len(described):
         share = (np.count_nonzero(reached == 1) + 1) / len(described)

@@ -77,6 +77,7 @@ def asked_codes(known: Array, X: Any) -> tuple[Ints, Ints | None]:
 
     Sequences of unequal lengths are put end to end, and the places to cut them apart are returned.
     """
+    codes: Ints
     if (table := _table(X)) is not None:
         filled, codes = ~table.missing("context"), np.full(len(table), -1, np.int32)
         ids, rows = table.ids("context", rows=filled)

@@ -205,7 +205,10 @@ def state_graph(
     chances = table[np.ix_(shown, shown)]
     pairs = np.argwhere(_main_arrows(chances, visits[shown], min_chance))
     bends = [_bend((target - source) % len(shown), len(shown)) for source, target in pairs]
-    curves = [_curve(*places[pair], bend) for pair, bend in zip(pairs, bends, strict=True)]
+    curves = [
+        _curve(places[tail], places[head], bend)
+        for (tail, head), bend in zip(pairs, bends, strict=True)
+    ]
     for (source, target), bend, curve in zip(pairs, bends, curves, strict=True):
         chance, tail, head = chances[source, target], places[source], places[target]
         arrow = {

@@ -52,7 +52,7 @@ def test_names_appear_everywhere_and_last(shop, sessions, tmp_path):
     )
     bf.save(named, tmp_path / "shop.bmdp")
     later = bf.load(tmp_path / "shop.bmdp").partial_fit(sessions[:50])
-    for decoder in (named, later, named.coarsen(named.n_states_)):
+    for decoder in (named, later, named.coarsen(3)):
         assert decoder.to_frame().set_index("context")["name"]["cart"] == "basket"
     for names in (
         named.describe()["name"],

@@ -103,3 +103,12 @@ def test_constant_features_change_nothing():
     plain = Decoder(3, random_state=0).fit(simulate(4))
     seen = plain.labels_ >= 0
     assert error(plain.labels_[seen], decoder.labels_[seen]) < 0.02
+
+
+def test_more_features_than_contexts_do_not_make_states_of_their_own():
+    model = bf.generators.dirichlet_mdp(200, 3, 2, random_state=0)
+    features = np.random.default_rng(0).standard_normal((200, 300))
+    decoder = Decoder(context_features=features, effort=0.5, random_state=0)
+    decoder.fit(model.simulate(40, 21, random_state=0))
+    assert decoder.n_states_ == 3
+    assert error(model.decoding, decoder.labels_) < 0.2

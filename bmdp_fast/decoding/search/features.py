@@ -89,9 +89,10 @@ class StateRegression:
             loss, np.zeros(scales.size), jac=True, method="L-BFGS-B", options={"maxiter": STEPS}
         )
         self.weights = self.weights + scales * found.x.reshape(scales.shape)
-        # What the data know of W is less than labels would tell, so it is measured by the slopes.
-        residuals = targets - np.exp(log_softmax(offsets + rows @ self.weights))
-        information = self.squares[:, :-1].T @ np.square(residuals)
+        # Counting the labels as known overcharges W a little. Allowing for their doubt would let
+        # many features fit any labels at no cost, since the posteriors then just echo the prior.
+        chances = np.exp(log_softmax(offsets + rows @ self.weights))
+        information = self.squares[:, :-1].T @ (chances * (1 - chances))
         norm = float(np.sum(self.weights[:-1] ** 2))
         self.charge = float(self.penalty * norm + np.log1p(information / self.penalty).sum()) / 2
         freedom = np.sum(information / (information + self.penalty))
