@@ -63,10 +63,12 @@ def add_table_arguments(parser: Any, roles: str) -> None:
 def _markers(words: list[str] | None) -> Any:
     if not words:
         return words
-    markers: dict[str, list[str]] = {}
-    for word in words:
-        role, value = _role_and_name(word if "=" in word else f"context={word}")
-        markers.setdefault(role, []).extend([value] if value else [])
+    from bmdp_fast.tables.markers import Markers
+
+    bare = [word for word in words if "=" not in word]
+    markers = dict(Markers.of(bare or None).declared)
+    for role, value in (_role_and_name(word) for word in words if "=" in word):
+        markers[role] = (*markers.get(role, ()), *([value] if value else []))
     return markers
 
 

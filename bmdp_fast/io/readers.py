@@ -83,9 +83,10 @@ def read_episodes(
     encoding : str, optional
         The encoding of text that is not UTF-8, UTF-16, UTF-32 or Windows-1252, such as "cp1251".
     missing : list or dict, optional
-        Values such as "NA" or -999 that mark a context as missing. Episodes are cut at them. A dict
-        gives them by role, as in ``{"reward": [-999]}``. By default a likely marker is refused, and
-        an empty list says that there are none.
+        Values such as "NA" or -999 that mark a context as missing. Episodes are cut at them, and a
+        word counts among actions and episodes too. A dict gives them by role, as in
+        ``{"reward": [-999]}``. By default a likely marker is refused, and an empty list says that
+        there are none.
     sheets : list of str, optional
         The sheets of a workbook to read, where more than one holds a table.
 

@@ -78,10 +78,10 @@ VECTOR_ROLES = ("context", "next_context", "action")
 MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _PAIRS = {"from": "to", "source": "target", "src": "dst"}
 _ENDINGS = ("", "s", "id", "ids", "idx", "index", "no", "nr", "num", "number")
-# Names of a column that may say how often its row occurred.
 _WEIGHT = re.compile(
     r"(sample|sampling|case|row|path|edge|transition|total|n|num)?"
     r"(counts?|cnt|weights?|wt|wgt|freq|frequency|occurrences?|conversions)|n|nobs|w|times|total"
+    r"|sessions|visits|cases|runs|trips"
 )
 _MAX_NAME = 200  # Characters that tell a name. A longer cell is data, and is slow to match.
 
@@ -111,6 +111,11 @@ def role_of(name: str) -> str:
 def is_time(name: object) -> bool:
     """Tell the name of a column of times from that of a column of step numbers."""
     return plain(name) in _spellings(" ".join(_TIMES))
+
+
+def is_weight(name: object) -> bool:
+    """Tell the name of a column that may say how often its row occurred."""
+    return _WEIGHT.fullmatch(plain(name)) is not None
 
 
 def date_beside(header: Sequence[Any], step: int) -> list[int]:
@@ -367,8 +372,12 @@ class Schema:
         others = tuple(name for name in unused if plain(name) not in known)
         spare = () if "episode" in self.chosen else others
         # In a bare list of edges, a column of any name may be their weight.
-        edges = "next_context" in roles and not {"action", "step"} & roles.keys()
-        weights = [name for name in unused if _WEIGHT.fullmatch(plain(name))]
+        edges = "next_context" in roles and not {"episode", "action", "step"} & roles.keys()
+        # A column such as "sessions" may count episodes, and not name them.
+        guessed = (
+            [header[roles["episode"]]] if "episode" in roles.keys() - self.chosen.keys() else []
+        )
+        weights = [str(name) for name in (*unused, *guessed) if is_weight(name)]
         weights = [] if "count" in self.chosen else weights or [*others] * edges
         # Without episodes or actions, the skipped columns help to tell where an episode ends.
         skipped = self.skipped if {"episode", "action"} <= roles.keys() else ()

@@ -43,12 +43,15 @@ class Markers:
 
     @classmethod
     def of(cls, missing: Missing) -> Self:
-        """Check a reader's `missing`. A list is for the contexts, and an empty one for all."""
+        """Check a reader's `missing`. An empty list says that no role has markers."""
         if missing is None:
             return cls()
         if not isinstance(missing, Mapping):
             values = _listed(missing)
             missing = {"context": values} if values else dict.fromkeys(_ROLES, ())
+            # A number may be a marker in one column and data in the next, unlike a word.
+            if words := [value for value in values if isinstance(_as_number(value), str)]:
+                missing = {**missing, "action": words, "episode": words}
         for role in missing.keys() - set(_ROLES):
             raise ValueError(
                 f"missing has the unknown role {role!r}. The roles are {', '.join(_ROLES)}."

@@ -45,8 +45,8 @@ def number_rows(table: Table, options: ReadOptions, first_row: int = 0) -> Table
     chances = "action_probability" in table and "episode" not in options.schema.chosen
     bandit = unmarked and chances and "step" not in table and not table.spare
     bandit |= options.layout == "bandit"
-    # A row that is a whole episode, or a transition of none, may stand for many like it.
-    if bandit or "step" in table.made or ("next_context" in table and not is_marked(table)):
+    # A row that is a whole episode, or a transition with no step, may stand for many like it.
+    if bandit or "step" in table.made or ("next_context" in table and "step" not in table):
         table.refuse_weights()
     if bandit:
         table = table.without("episode", "step", "next_context", *FLAGS)
@@ -167,7 +167,7 @@ def _splits(table: Table, gaps: str, role: str) -> bool:
 
 def is_marked(table: Table) -> bool:
     """Tell whether an episode column or flags say where the episodes end."""
-    return ("episode" in table and "episode" not in table.made) or _has_flags(table)
+    return "episode" not in table.made or _has_flags(table)
 
 
 def whole_transitions(table: Table, gaps: str) -> Bools:

@@ -20,6 +20,7 @@ from bmdp_fast.tables.columns import (
     Schema,
     VectorError,
     is_index,
+    is_weight,
     option,
     plain,
     role_of,
@@ -32,7 +33,7 @@ SAMPLE_ROWS = 20  # Below a header, from which its table's shape is told.
 PATH_NAME = re.compile(r".*(path|journey|route|sequence|trace)s?")
 _ARROW = re.compile(r"-{0,2}>+|=>|→|»")
 # A lone sign without spaces, as in age>30, is no evidence of a path.
-_PLAIN_ARROW = re.compile(r"\S (?:>+|»|=>) \S|->|→|[^>]>[^>]{1,200}>")
+_PLAIN_ARROW = re.compile(r"\S (?:>+|»|=>) \S|->|→|\w>[^\W\d]|[^>]>[^>]{1,200}>")
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+([eE][-+]?[0-9]+)?")
 
 
@@ -85,11 +86,15 @@ def _as_paths(schema: Schema, header: Sequence[Any], rows: list[list[str]]) -> S
     arrowed = [at for at in columns if are_paths(cells(at))]
     if len(arrowed) != 1:
         return None
+    name = str(header[arrowed[0]])
+    if _ARROW.search(name) or any(name in split_path(cell) for cell in cells(arrowed[0])):
+        return None  # The first line is a path too, and no header.
     paths = replace(schema, layout="paths", chosen={**schema.chosen, "context": header[arrowed[0]]})
     found = paths.candidates(header)
     # Otherwise such text may be one id, as the trail to a page is.
-    ids = list(zip(*map(cells, found.get("episode", [])), strict=False))
-    stepless = "step" not in found or PATH_NAME.fullmatch(plain(header[arrowed[0]]))
+    keys = [at for at in found.get("episode", []) if not is_weight(header[at])]
+    ids = list(zip(*map(cells, keys), strict=False))
+    stepless = "step" not in found or PATH_NAME.fullmatch(plain(name))
     apart = len(set(ids)) == len(ids) and schema.chosen.get("episode", "") is not None
     plain_table = stepless and apart and not {"action", "next_context"} & found.keys()
     return paths if schema.layout == "paths" or plain_table else None
@@ -183,7 +188,9 @@ def _combine(table: Table, role: str) -> Table:
         column = column.compact() if isinstance(column, Coded) else Coded(*pd.factorize(column))
         words.append([_word(table, name, value) for value in column.values])
         # Only a chunk of the column may be here, so a -1 cannot be told from other negative ids.
-        table.markers.check(role, np.unique(np.array(words[-1], dtype=object)))
+        numbers = as_integers(words[-1])
+        ids = np.array(words[-1], dtype=object) if numbers is None else numbers[numbers != -1]
+        table.markers.check(role, np.unique(ids))
         parts.append(column.codes)
         codes = pd.factorize(codes * len(column.values) + column.codes)[0]
     firsts = np.unique(codes, return_index=True)[1]

@@ -55,6 +55,13 @@ def test_endings_can_be_declared(parse):
     assert read_log(parse(text, "--layout", "bandit")).lengths.tolist() == [2, 2]
 
 
+def test_markers_can_be_declared(parse):
+    text = "episode,context,action,reward\n0,2,1,-999\n0,3,NA,0\n0,2,1,0\n0,-1,,\n"
+    log = read_log(parse(text, "--missing", "NA", "-1", "reward=-999"))
+    assert (log.lengths.tolist(), str(log.rewards)) == ([2, 1], "[nan]")
+    assert read_log(parse(text, "--missing")).context_ids.tolist() == [-1, 2, 3]
+
+
 def test_names_and_encoding(parse, tmp_path):
     args = parse("", "--names", "episode, context", "--encoding", "cp1251")
     (tmp_path / "log.csv").write_text("1,дом\n1,поиск\n", encoding="cp1251")

@@ -75,3 +75,10 @@ def test_totals_under_a_label_that_is_not_read(file):
             bf.read_episodes(source, layout="bandit")
         log = bf.read_episodes(source, layout="bandit", missing=["Total"])
         assert log.rewards.tolist() == [1, 1]
+
+
+def test_a_marker_in_one_part_of_a_context(file):
+    path, columns = file("episode,x,y\n1,1,2\n1,-999,3\n1,2,2\n1,1,2\n"), {"context": ["x", "y"]}
+    with pytest.raises(ValueError, match="has -999"):
+        bf.read_episodes(path, columns=columns)
+    assert paths(bf.read_episodes(path, columns=columns, missing=[-999]))[1] == ["2 2", "1 2"]

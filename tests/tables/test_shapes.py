@@ -187,3 +187,18 @@ def test_ids_of_several_columns_are_those_of_tuples(file):
 def test_each_part_of_a_context_has_its_next(file):
     path = file("episode,x,y,next_y,next_x\n0,1,2,4,3\n")
     assert ids(bf.read_episodes(path, columns={"context": ["x", "y"]})) == [["1 2", "3 4"]]
+
+
+@pytest.mark.parametrize(
+    "text", ["from,to,sessions\na,b,5\nb,a,5\n", "path,sessions\na>b,5\nb>a,5\n"]
+)
+def test_a_number_of_sessions_is_no_session(file, text):
+    with pytest.raises(ValueError, match="has the column 'sessions'"):
+        bf.read_counts(file(text))
+    assert bf.read_counts(file(text), columns={"count": "sessions"}).n_transitions == 10
+
+
+@pytest.mark.parametrize("first", ["a > b > c,12", "b,12"])
+def test_a_first_path_is_no_header(file, first):
+    with pytest.raises(ValueError, match="--names"):
+        bf.read_episodes(file(f"{first}\nb > c,3\nc > a,1\n"))

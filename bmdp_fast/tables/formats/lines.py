@@ -53,7 +53,12 @@ def has_columns(sample: list[str], separators: Iterable[str] = (*_SEPARATORS, ":
         body = [row for row in rows[1:] if row]
         if len(body) > 1 and all(len(row) > 1 for row in body):
             numbered = any(all(is_number(row[at]) for row in body) for at in (0, -1))
-            if numbered and not all(is_number(cell) for row in rows for cell in row if cell):
+            # Or rows that lack their last cells, below names that none of them repeats.
+            unlike = separator != " " and len(rows[0]) >= max(map(len, body))
+            unlike = unlike and set(rows[0]).isdisjoint(chain.from_iterable(body))
+            if (numbered or unlike) and not all(
+                is_number(cell) for row in rows for cell in row if cell
+            ):
                 return True
     return False
 

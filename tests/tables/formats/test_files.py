@@ -316,6 +316,8 @@ def test_a_table_is_never_read_as_sentences(read, separator, header, cells):
 def test_aligned_columns_of_words_are_no_sentences(read):
     with pytest.raises(ValueError, match="no context column"):
         read("who  channel\n1  Paid Search\n1  Email\n2  Some Other Site\n")
+    with pytest.raises(ValueError, match="no context column"):
+        read("who\twhen\twhere\nann\t1 Mar\thome\nbob\t2 Mar\n")
 
 
 def workbook(path, **sheets):
