@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either("--top", metavar="N", type=int, help="write only each context's N best actions")
     either("--unrevealed", action="store_true", help="write only the rows with an empty reward")
     add("--unobserved", action="store_true", help="leave out the cells that have a reward")
+    add("--cautious", action="store_true", help="with --top, rank by the mean's lower end")
     add("--audit", action="store_true", help="also check that completion suits the data")
     add_run_arguments(parser, "completed.csv")
     add("--outliers", metavar="FILE", help="also write the outliers")
@@ -61,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     check_number("--coverage", args.coverage, 0, 1, ends="()")
     if args.top is not None:
         check_integer("--top", args.top)
+    elif args.cautious:
+        raise ValueError("--cautious changes the order of --top. Give --top too, or leave it out.")
     table = read_reward_table(args.table, layout=args.layout, **table_options(args))
     seen, unseen = table[table["reward"].notna()], table[table["reward"].isna()]
     if seen.empty:
@@ -84,7 +87,10 @@ def run(args: argparse.Namespace) -> None:
     logged: Any = {role: seen.get(role)}
     completer.fit(seen, seen["reward"], **logged)
     if args.top:
-        completed = completer.top(args.top, unobserved=args.unobserved, coverage=args.coverage)
+        by: Any = "at_least" if args.cautious else "reward"
+        completed = completer.top(
+            args.top, unobserved=args.unobserved, by=by, coverage=args.coverage
+        )
     else:
         completed = completer.to_frame(unseen if args.unrevealed else None, coverage=args.coverage)
         if args.unobserved:

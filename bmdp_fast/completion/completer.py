@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.special import ndtri
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.arguments import (
     check_choice,
     check_integer,
@@ -21,7 +22,7 @@ from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import count_threads, single_threaded
 from bmdp_fast.completion.bounds import check_bounds, reward_bounds
-from bmdp_fast.completion.holdout import fit_folds, fit_whole, judge_folds
+from bmdp_fast.completion.holdout import HeldOutFit, fit_folds, fit_whole, judge_folds
 from bmdp_fast.completion.pairs import (
     ROLES,
     all_pairs,
@@ -38,21 +39,30 @@ from bmdp_fast.completion.propensities.chances import (
 )
 from bmdp_fast.completion.propensities.weighting import WEIGHTINGS, Weighting
 from bmdp_fast.completion.propensities.weights import check_propensity
-from bmdp_fast.completion.ranking import best_actions
-from bmdp_fast.completion.solver.cells import group_rewards
-from bmdp_fast.completion.solver.fitting import Settings, check_rank, is_robust, prepare
+from bmdp_fast.completion.ranking import best_actions, check_rankable, read_allowed
+from bmdp_fast.completion.solver.cells import Cells, group_rewards, group_without, single_cells
+from bmdp_fast.completion.solver.choice import Choice, better_fit, worth_a_first_fit
+from bmdp_fast.completion.solver.factors import RewardModel
+from bmdp_fast.completion.solver.fitting import (
+    HELD_OUT_SHARE,
+    Settings,
+    check_rank,
+    held_out_masks,
+    is_robust,
+    with_designs,
+)
 from bmdp_fast.completion.solver.folding import merge_cells, solve_rows, take_rows
 from bmdp_fast.completion.solver.outliers import find_outliers, list_outliers
 from bmdp_fast.completion.table import CompletedTable
 from bmdp_fast.completion.uncertainty import intervals
 from bmdp_fast.completion.uncertainty.clicks import (
-    LIKELIHOODS,
     check_clicks,
     click_levels,
 )
 from bmdp_fast.completion.uncertainty.gate import GatedRewards
 from bmdp_fast.tables.ids import as_ids, encode, lookup, preview, union
 
+LIKELIHOODS = ("auto", "gaussian", "bernoulli", "quasi", "tweedie")
 POWERS = (0.0, 0.5, 1.0)  # No weights, the paper's, and halfway between.
 
 
@@ -66,9 +76,11 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
     ----------
     rank : int or "auto"
         The most factors besides the offsets; "auto" allows 50. Unsupported factors are dropped.
-    likelihood : {"auto", "gaussian", "bernoulli"}
-        "bernoulli" takes rewards of 0 and 1, and models the logits of their rates. "auto" chooses
-        it for rewards that take two values, unless repeats show that they are not random.
+    likelihood : {"auto", "gaussian", "bernoulli", "quasi", "tweedie"}
+        "bernoulli" takes rewards of 0 and 1, and models the logits of their rates. "quasi" keeps
+        large rewards in the mean, and lets the noise differ between contexts and between actions.
+        "tweedie" does too, and models the logarithm of the mean, as suits revenue and counts.
+        "auto" chooses among all four from the rewards.
     bounds : "auto", None or (low, high)
         Limits for predictions and intervals. "auto" finds the ends of a rating scale, and an end
         at which many rewards tie.
@@ -77,15 +89,15 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         the subspace from the convex programme of `robust_pca`, then refits to undo its shrinkage.
     weight_power : float in [0, 1] or "auto"
         Cells are weighted by ``propensity**-weight_power``. "auto" chooses among 0, 0.5 and 1 by
-        propensity-weighted cross-validation, and is 0 for clicks.
+        propensity-weighted cross-validation, and is 0 for "bernoulli" and "tweedie".
     weighting : {"self-normalized", "plain", "doubly-robust"}
         Weights of mean one; weights of mean one in expectation only; or an unweighted fit to
         doubly robust targets, which are not clipped.
     clip : float in [0, 1]
         For the weights, propensities are raised to `clip` times the share of cells observed.
     robust : bool or "auto"
-        Whether there is a sparse term. "auto" has one unless the rewards take only two values,
-        or most are one value.
+        Whether there is a sparse term. "auto" removes scattered corruptions, and keeps the large
+        rewards that follow an action or a context, or that are the tail of the rest.
     calibration_size : float in [0, 1)
         The share of cells held out, in separate fits, to calibrate intervals. 0 skips them. The
         point estimate always uses all the data.
@@ -214,38 +226,55 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         given = logged_chances(rows, columns, propensity, action_probability)
         settings = self._settings(len(context_ids), len(action_ids), rewards)
         rng = as_generator(self.random_state)
-        cells, drawn, wild = group_rewards(rows, columns, rewards, robust=settings.robust, rng=rng)
+        singles = single_cells(rows, columns, rewards)
+        grouping = group_rewards(rows, columns, rewards, robust=settings.robust, rng=rng)
         if self.likelihood == "auto" and not (settings.robust or scheme == "doubly-robust"):
-            settings = settings._replace(levels=click_levels(rewards, cells))
-        if settings.levels:  # Intervals come from the posterior, and weights would add only noise.
-            powers, share = powers[:1], 0.0
-        wild_rewards = rows[wild], columns[wild], rewards[wild]
-        single_rewards = cells.means if len(drawn) == len(rewards) else rewards[drawn]
-        chances = np.broadcast_to(1.0, len(drawn)) if given is None else given[drawn]
-        del rows, columns, drawn
-        weighting = Weighting(scheme, clip, fill_rate(cells))
+            settings = settings._replace(levels=click_levels(rewards, grouping.cells))
+        if settings.levels:  # Intervals come from the posterior.
+            share = 0.0
+        powers = _worth_trying(powers, settings)
 
         with single_threaded(), progress_bar(self.progress, "Completing", unit="sweep") as advance:
-            settings = prepare(cells, settings._replace(advance=advance), rng, (phi, psi))
+            settings = with_designs(settings._replace(advance=advance), grouping.cells, (phi, psi))
             # Separate streams keep the point estimate the same with and without intervals.
             streams = np.random.default_rng(rng.integers(2**63)).spawn(2)
-            checked = share or len(powers) > 1
-            folds = fit_folds(cells, share or 0.25, settings, streams[1]) if checked else []
-            model = fit_whole(cells, folds, settings, rng)
+            held = share or HELD_OUT_SHARE * (len(powers) > 1)
+            masks = list(held_out_masks(len(grouping.drawn), held, streams[1]))
+            model, folds = None, list[HeldOutFit]()
+            if worth_a_first_fit(grouping.cells, settings):
+                model, folds = fit_whole(grouping.cells, masks, settings, rng, streams[1])
+            if (choice := self._better_fit(model, singles, settings, rng)) is not None:
+                model, settings, folds = choice.model, choice.settings, []
+                grouping = group_without(singles, choice.corrupt, rng)
+                powers = _worth_trying(powers, settings)
+                held = share or HELD_OUT_SHARE * (len(powers) > 1)
+                masks = list(held_out_masks(len(grouping.drawn), held, streams[1]))
+            assert model is not None
+            cells, drawn, wild = grouping
+            wild_rewards, single_rewards = singles.take(wild)[:3], rewards[drawn]
+            chances = np.broadcast_to(1.0, len(drawn)) if given is None else given[drawn]
+            del rows, columns, drawn, singles, grouping
+            weighting = Weighting(scheme, clip, fill_rate(cells))
+            folds = folds or fit_folds(cells, masks, settings, streams[1])
             selection = None
             if share or settings.levels or (given is None and any(powers)):
                 selection = fit_selection(cells, model, streams[0])
                 if given is None and (share or any(powers)):
                     chances = selection.chances(model, cells.rows, cells.columns)
-            data = cells, folds, single_rewards, chances
-            power, calibration = judge_folds(*data, weighting, powers, settings)
-            del data, folds  # On a large table, models are the peak of memory.
+            power, calibration = judge_folds(
+                cells, folds, single_rewards, chances, weighting, powers, settings
+            )
+            del folds  # On a large table, models are the peak of memory.
             model = weighting.apply(model, cells, chances, power, settings)
             outliers = find_outliers(model, cells)
         if not model.converged:
             warn_not_converged(
                 f"RewardCompleter stopped at max_iter={self.max_iter}. Raise max_iter or tol."
             )
+        if bounds is None:
+            bounds = reward_bounds(rewards, single_rewards)
+            if model.log_sign and not model.center:  # Rewards of one sign keep it.
+                bounds = bounds.clip(0, None) if model.log_sign > 0 else bounds.clip(None, 0)
         self.contexts_, self.actions_ = context_ids, action_ids
         self.weight_power_ = power
         self.outliers_ = list_outliers(
@@ -256,11 +285,11 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             cells=cells,
             weights=weighting.weights(chances, power),
             spikes=cells.take(outliers.positions[outliers.confirmed]),
-            bounds=reward_bounds(rewards, single_rewards) if bounds is None else bounds,
+            bounds=bounds,
             selection=selection,
             calibration=calibration if share else None,
             names=names,
-        )
+        ).with_own_means()
         describe(self)
         return self
 
@@ -294,7 +323,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             self.table_.cells._replace(rows=moved[self.table_.cells.rows]), new
         )
         own, model = cells.take(np.isin(cells.rows, touched)), take_rows(model, sources)
-        solve_rows(model, own, own_coefficients=self.context_features is None)
+        model = solve_rows(model, own, own_coefficients=self.context_features is None)
 
         outliers = find_outliers(model, own)
         wild_rewards = data[0][wild], data[1][wild], data[2][wild]
@@ -312,22 +341,45 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         self.contexts_ = ids
         self.table_ = self.table_._replace(
             model=model, cells=cells, weights=weights, spikes=spikes, selection=selection
-        )
+        ).with_own_means()
         return self
 
+    def _better_fit(
+        self,
+        gaussian: RewardModel | None,
+        singles: Cells,
+        settings: Settings,
+        rng: np.random.Generator,
+    ) -> Choice | None:
+        """Return a fit under another likelihood, if the rewards call for one that is allowed."""
+        if settings.levels or settings.family:
+            return None
+
+        def group(kept: Bools) -> Cells:
+            return group_without(singles, ~kept, rng).cells
+
+        log_link = self.weighting != "doubly-robust"
+        return better_fit(gaussian, singles, group, settings, rng, log_link=log_link)
+
     def _settings(self, n_contexts: int, n_actions: int, rewards: Floats) -> Settings:
-        clicks = check_choice("likelihood", self.likelihood, LIKELIHOODS) == "bernoulli"
-        levels, robust = check_clicks(rewards) if clicks else None, is_robust(self.robust, rewards)
-        if clicks and (robust or self.weighting == "doubly-robust"):
-            raise ValueError(
-                "likelihood='bernoulli' has no outliers and no doubly robust targets. Leave "
-                "robust and weighting at their defaults."
-            )
+        name: Any = check_choice("likelihood", self.likelihood, LIKELIHOODS)
+        levels = check_clicks(rewards) if name == "bernoulli" else None
+        robust = is_robust(self.robust, rewards)
+        insisted = robust and self.robust != "auto"
+        if name not in ("auto", "gaussian"):
+            if insisted or self.weighting == "doubly-robust":
+                raise ValueError(
+                    f"likelihood={name!r} has no outliers and no doubly robust targets. Leave "
+                    "robust and weighting at their defaults."
+                )
+            robust = False
+        family = "gaussian" if insisted else None if name in ("auto", "bernoulli") else name
         return Settings(
             shape=(n_contexts + 1, n_actions + 1),
             rank=check_rank(self.rank, n_contexts, n_actions),
             solver=check_choice("solver", self.solver, ("auto", "als", "admm")),
             robust=robust,
+            family=family,
             tol=check_number("tol", self.tol, 0, 1, ends="()"),
             max_iter=check_integer("max_iter", self.max_iter),
             n_jobs=count_threads(self.n_jobs),
@@ -395,7 +447,14 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
 
     @single_threaded()
     def top(
-        self, n: int = 10, contexts: Any = None, *, unobserved: bool = False, coverage: float = 0.9
+        self,
+        n: int = 10,
+        contexts: Any = None,
+        *,
+        allowed: Any = None,
+        unobserved: bool = False,
+        by: Literal["reward", "at_least"] = "reward",
+        coverage: float = 0.9,
     ) -> pd.DataFrame:
         """Return the `n` best actions of each context, without forming the whole table.
 
@@ -404,8 +463,13 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         n : int
         contexts : array of ids, optional
             All the known ones if left out. An unknown one gets the actions that are best overall.
+        allowed : array of action ids, or rows of (context, action), optional
+            The only actions to rank, such as those in stock: for all contexts, or for each.
         unobserved : bool
             Leave out the actions whose reward the context has shown already.
+        by : {"reward", "at_least"}
+            "at_least" ranks by the lower end of the interval for the mean reward, so that an action
+            does not lead on a few lucky rewards. It adds a column of that name.
         coverage : float in (0, 1)
 
         Returns
@@ -414,17 +478,30 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             That of `to_frame`, with a column rank that counts from 1 for the best.
         """
         check_is_fitted(self)
+        table, n = self.table_, min(check_integer("n", n), len(self.actions_))
+        check_rankable(table.cells)
+        coverage = check_number("coverage", coverage, 0, 1, ends="()")
+        cautious = check_choice("by", by, ("reward", "at_least")) == "at_least"
+        caution = float(ndtri((1 + coverage) / 2)) if cautious else 0.0
+        table = table.with_sampling_variances() if cautious else table
         ids = self.contexts_ if contexts is None else as_ids("contexts", contexts).ravel()
-        rows, n = model_codes("context", self.contexts_, ids), check_integer("n", n)
-        fit, n = (
-            (self.table_.model, self.table_.cells, self.table_.spikes),
-            min(n, len(self.actions_)),
+        rows = model_codes("context", self.contexts_, ids)
+        best = best_actions(
+            table,
+            rows,
+            n,
+            read_allowed(allowed, ids, self.actions_, table.names),
+            unobserved=unobserved,
+            caution=caution,
+            n_jobs=self.n_jobs,
         )
-        best = best_actions(*fit, rows, n, unobserved=unobserved, n_jobs=self.n_jobs)
         at, places = np.nonzero(best >= 0)
         pairs = pd.DataFrame({"context": ids[at], "action": self.actions_[best[at, places]]})
         frame = self.to_frame(pairs, coverage=coverage)
         frame.insert(1, "rank", places + 1)
+        if cautious:
+            lower = table.lower_rewards(rows[at], best[at, places], caution)
+            frame.insert(4, "at_least", lower.clip(*table.bounds))
         return frame
 
     def to_frame(self, X: Any = None, *, coverage: float = 0.9) -> pd.DataFrame:
@@ -453,10 +530,15 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         return frame
 
 
+def _worth_trying(powers: tuple[float, ...], settings: Settings) -> tuple[float, ...]:
+    """Return the powers to try. On clicks and on revenue, weights would add only noise."""
+    return powers[:1] if settings.levels or settings.family == "tweedie" else powers
+
+
 def describe(completer: RewardCompleter) -> None:
     """Set the attributes that follow from a fitted completer's model."""
     model = completer.table_.model
-    completer.likelihood_ = "bernoulli" if model.logistic else "gaussian"
+    completer.likelihood_ = "bernoulli" if model.logistic else model.family
     completer.rank_, completer.noise_ = model.rank, model.noise_variance**0.5
     completer.n_iter_, completer.converged_ = model.n_iter, model.converged
     completer.n_features_in_ = 2
@@ -467,6 +549,8 @@ def describe_completer(completer: RewardCompleter) -> str:
     noise = f"Noise: {completer.noise_:.3g}. Outliers: {len(completer.outliers_):,}."
     if completer.likelihood_ == "bernoulli":
         noise = "The rewards are read as clicks, and their rates are completed."
+    elif completer.likelihood_ != "gaussian":
+        noise += " The rewards are skewed, and the large ones count in the means."
     return (
         f"Contexts: {len(completer.contexts_):,}. Actions: {len(completer.actions_):,}.\n"
         f"Rank: {completer.rank_}. {noise} Weight power: {completer.weight_power_:g}."

@@ -13,10 +13,8 @@ from bmdp_fast.completion.solver.factors import OUTLIER, RewardModel
 from bmdp_fast.completion.solver.fitting import (
     ENOUGH_HELD_OUT,
     MOST_HELD_OUT,
-    ROUGH_TOL,
     Settings,
     fit_model,
-    held_out_masks,
     likelihood_of,
     reweight,
 )
@@ -35,26 +33,30 @@ class HeldOutFit(NamedTuple):
 
 
 def fit_folds(
-    cells: Cells, share: float, settings: Settings, rng: np.random.Generator
+    cells: Cells, masks: Sequence[Bools], settings: Settings, rng: np.random.Generator
 ) -> list[HeldOutFit]:
     """Fit each fold from nothing: a start from the whole fit would have seen its held-out cells."""
-    rough = settings._replace(tol=max(settings.tol, ROUGH_TOL / 2))
-    return [
-        HeldOutFit(held, fit_model(cells.take(~held), rough, rng))
-        for held in held_out_masks(len(cells.rows), share, rng)
-    ]
+    return [HeldOutFit(held, fit_model(cells.take(~held), settings.rough(), rng)) for held in masks]
 
 
 def fit_whole(
-    cells: Cells, fitted: list[HeldOutFit], settings: Settings, rng: np.random.Generator
-) -> RewardModel:
-    """Fit all the cells. A table so large that one fold is enough goes on from that fold's fit."""
-    if len(fitted) != 1 or np.count_nonzero(fitted[0].held) < ENOUGH_HELD_OUT:
-        return fit_model(cells, settings, rng)
+    cells: Cells,
+    masks: Sequence[Bools],
+    settings: Settings,
+    rng: np.random.Generator,
+    fold_rng: np.random.Generator,
+) -> tuple[RewardModel, list[HeldOutFit]]:
+    """Fit all the cells. A table so large that one fold is enough goes on from that fold's fit.
+
+    That fit is then returned too.
+    """
+    if len(masks) != 1 or np.count_nonzero(masks[0]) < ENOUGH_HELD_OUT:
+        return fit_model(cells, settings, rng), []
+    fitted = fit_folds(cells, masks, settings, fold_rng)
     held, start = fitted[0]
     if held.mean() <= SMALL_SHARE:
         settings = settings._replace(rank=start.rank)
-    return fit_model(cells, settings, rng, start._replace(n_iter=1))
+    return fit_model(cells, settings, rng, start._replace(n_iter=1)), fitted
 
 
 def judge_folds(
@@ -79,10 +81,10 @@ def judge_folds(
                 model = reweight(model, likelihood_of(train, even, model), settings)
             model = weighting.apply(model, train, chances[~held], power, settings)
         rows, columns = cells.rows[held], cells.columns[held]
-        spreads = np.sqrt(model.variance(rows, columns) + model.noise_variance)
-        return np.array(
-            [single_rewards[held] - model.predict(rows, columns), spreads, chances[held]]
-        )
+        rewards = model.predict(rows, columns)
+        noise = model.noise_variance * model.noise_scales(rewards, rows, columns)
+        spreads = np.sqrt(model.variance(rows, columns) + noise)
+        return np.array([single_rewards[held] - rewards, spreads, chances[held]])
 
     results: list[Calibration] = []
     noise = min((fold.model.noise_variance for fold in fitted), default=0.0)
@@ -98,7 +100,11 @@ def judge_folds(
     # Near ties go to the first.
     margins = gains.mean(axis=1) - gains.std(axis=1) / np.sqrt(gains.shape[1])
     best = int(np.argmax(np.where(margins > 1e-6, gains.mean(axis=1), 0)))
-    return powers[best], with_tilt(results[best])
+    # A quasi-likelihood has its own account of which cells are noisy.
+    return powers[best], with_tilt(results[best]) if settings.family in (
+        None,
+        "gaussian",
+    ) else results[best]
 
 
 def _gains(results: list[Calibration], floor: float, robust: bool) -> Floats:

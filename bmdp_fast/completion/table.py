@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.completion.propensities.chances import Selection
@@ -29,7 +30,7 @@ class CompletedTable(NamedTuple):
     weights : ndarray
         The weight that each of them had in the fit.
     spikes : Cells
-        Those that repeats show to be far from the model. They keep their own means.
+        Those whose repeats give them a mean other than the model's.
     bounds : ndarray
         The least and the greatest possible reward.
     selection : Selection or None
@@ -62,6 +63,39 @@ class CompletedTable(NamedTuple):
         """Return the mean rewards of cells."""
         return self._unbounded(rows, columns).clip(*self.bounds)
 
+    def with_sampling_variances(self) -> "CompletedTable":
+        """Widen the posteriors of rows and columns whose few rewards were given large weights.
+
+        The fit takes a reward of weight w for w rewards, but its luck is that of one.
+        """
+        sides, weights = [], self.weights.astype(np.float64)
+        for side, codes in (
+            (self.model.rows, self.cells.rows),
+            (self.model.columns, self.cells.columns),
+        ):
+            totals, squares = (np.bincount(codes, weights**k, len(side.means)) for k in (1, 2))
+            factors = np.divide(squares, totals, out=np.ones(len(totals)), where=squares > totals)
+            sides.append(
+                side._replace(
+                    covariances=side.covariances * factors.astype(np.float32)[:, None, None]
+                )
+            )
+        return self._replace(model=self.model._replace(rows=sides[0], columns=sides[1]))
+
+    def lower_rewards(self, rows: Ints, columns: Ints, caution: float) -> Floats:
+        """Return the mean rewards less `caution` posterior deviations, regardless of the bounds."""
+        model = self.model
+        if not caution:
+            return self._unbounded(rows, columns)
+        if model.logistic:
+            rates = click_rates(model, self.cells, rows, columns)
+            logits = rates.logits - caution * np.sqrt(rates.variances)
+            return model.center + model.scale * expit(logits)
+        scores, variances = model.scores(rows, columns), model.score_variances(rows, columns)
+        lower = model.lower_means(scores, variances, caution)
+        # A cell with a mean of its own keeps its distance from the model.
+        return lower + self._unbounded(rows, columns) - model.moments(scores, variances)[0]
+
     def intervals(
         self, rows: Ints, columns: Ints, coverage: float, chances: Floats | None, method: str
     ) -> Floats:
@@ -69,6 +103,7 @@ class CompletedTable(NamedTuple):
         model = self.model
         if model.logistic:
             return click_rates(model, self.cells, rows, columns).intervals(coverage)
+        rewards = self._unbounded(rows, columns)
         if method == "gaussian":
             widths = gaussian_widths(model, self.cells, rows, columns, coverage)
         elif self.calibration is None or self.selection is None:
@@ -81,9 +116,9 @@ class CompletedTable(NamedTuple):
         else:
             if chances is None:
                 chances = self.selection.chances(model, rows, columns)
-            variances, noise = model.variance(rows, columns), model.noise_variance
+            variances = model.variance(rows, columns)
+            noise = model.noise_variance * model.noise_scales(rewards, rows, columns)
             widths = weighted_widths(self.calibration, variances, noise, chances, coverage)
-        rewards = self._unbounded(rows, columns)
         ends = np.column_stack([rewards - widths, rewards + widths])
         return ends.clip(*self.bounds, out=ends, where=np.isfinite(ends))
 
@@ -91,6 +126,15 @@ class CompletedTable(NamedTuple):
         """Blend each cell's completion with its own rewards."""
         if self.model.logistic:
             return click_rates(self.model, self.cells, rows, columns).gated(self.cells)
-        completed, *rest = cell_priors(self.model, self.cells, self.weights, rows, columns)
+        priors = cell_priors(self.model, self.cells, self.weights, self.bounds, rows, columns)
+        return learn_gate(self.model, self.cells, self.weights).blend(*priors)
+
+    def with_own_means(self) -> "CompletedTable":
+        """Under a quasi-likelihood, let each cell with repeats keep what they prove of its mean."""
+        if self.model.dispersion is None:
+            return self
         gate = learn_gate(self.model, self.cells, self.weights)
-        return gate.blend(completed.clip(*self.bounds), *rest)
+        own = self.cells.take((self.cells.counts > 1) & (gate.misfits[0] > 0))
+        fitted = self.model.predict(own.rows, own.columns)
+        shares = 1 - gate.noise / (gate.noise + gate.misfits[0] * own.counts)
+        return self._replace(spikes=own._replace(means=fitted + shares * (own.means - fitted)))

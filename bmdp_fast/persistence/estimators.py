@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bmdp_fast.completion.completer import RewardCompleter, describe
-from bmdp_fast.completion.preferences.comparisons import PreferenceModel
+from bmdp_fast.completion.preferences.comparisons import Groups, PreferenceModel
 from bmdp_fast.completion.preferences.completer import PreferenceCompleter
 from bmdp_fast.completion.propensities.chances import Selection
 from bmdp_fast.completion.solver.cells import Cells
-from bmdp_fast.completion.solver.factors import RewardModel, Side
+from bmdp_fast.completion.solver.factors import Dispersion, RewardModel, Side
 from bmdp_fast.completion.solver.features import FeatureTerm
 from bmdp_fast.completion.table import CompletedTable
 from bmdp_fast.completion.uncertainty.gate import Gate
@@ -159,6 +159,17 @@ FEATURE_TERM = Record(
     },
 )
 
+DISPERSION = Record(
+    Dispersion,
+    {
+        "level": POSITIVE,
+        "power": Scalar(float, 0, 2),
+        "rows": floats("n+1", low=5e-324),
+        "columns": floats("a+1", low=5e-324),
+        "largest_pull": Scalar(float, 0),
+    },
+)
+
 REWARD_MODEL = Record(
     RewardModel,
     {
@@ -173,6 +184,9 @@ REWARD_MODEL = Record(
         "n_iter": COUNT,
         "converged": FLAG,
         "logit_misfit": Added(2, Maybe(Scalar(float, 0))),
+        "dispersion": Added(3, Maybe(DISPERSION)),
+        "log_sign": Added(3, Scalar(int, -1, 1), 0),
+        "ceiling": Added(3, Maybe(POSITIVE)),
     },
 )
 
@@ -243,6 +257,10 @@ COMPLETER = estimator_record(
     bounds=Added(2, Limits(), "auto"),
 )
 
+GROUPS = Record(
+    Groups, {"rows": codes("n+1", "n"), "columns": codes("a+1", "a"), "variance": Scalar(float, 0)}
+)
+
 PREFERENCE_COMPLETER = estimator_record(
     PreferenceCompleter,
     "rank context_features action_features weight_power tol max_iter random_state n_jobs progress",
@@ -251,6 +269,8 @@ PREFERENCE_COMPLETER = estimator_record(
         "actions_": Ids("a"),
         "rank_": COUNT,
         "misfit_": POSITIVE,
+        "advantage_": Added(3, REAL, 0.0),
+        "_of_items": Added(3, FLAG, False),
         "n_iter_": COUNT,
         "converged_": FLAG,
         "_utilities": Record(
@@ -262,6 +282,8 @@ PREFERENCE_COMPLETER = estimator_record(
                 "kept": floats("cells", low=0),
                 "level": REAL,
                 "confidence": POSITIVE,
+                "advantage": Added(3, REAL, 0.0),
+                "groups": Added(3, Maybe(GROUPS)),
             },
         ),
     },

@@ -177,6 +177,20 @@ class Added:
 
 
 @dataclass(frozen=True)
+class Dropped:
+    """A field that files lack from format `since` on. In older ones it is checked and ignored."""
+
+    since: int
+    field: Field
+
+    def dump(self, value: Any, archive: Archive, name: str) -> Any:
+        raise NotImplementedError(f"{name} is no longer written")
+
+    def load(self, stored: Any, archive: Archive, name: str) -> Any:
+        return self.field.load(stored, archive, name)
+
+
+@dataclass(frozen=True)
 class Record:
     """An object with fixed fields, each stored under its attribute's name less any underscores.
 
@@ -205,6 +219,8 @@ class Record:
         parts = self.parts(value) if self.parts else {}
         stored = {}
         for attribute, field in self.fields.items():
+            if isinstance(field, Dropped):
+                continue
             part = parts[attribute] if attribute in parts else getattr(value, attribute)
             key = attribute.strip("_")
             stored[key] = field.dump(part, archive, f"{name}.{key}")
@@ -216,7 +232,11 @@ class Record:
             for attribute, field in self.fields.items()
             if isinstance(field, Added) and field.since > archive.format
         }
-        keys = {field: field.strip("_") for field in self.fields if field not in absent}
+        dropped = {key: field for key, field in self.fields.items() if isinstance(field, Dropped)}
+        lacking = absent.keys() | {
+            key for key, field in dropped.items() if field.since <= archive.format
+        }
+        keys = {field: field.strip("_") for field in self.fields if field not in lacking}
         if not isinstance(stored, dict):
             raise ValueError(f"{name} cannot be {stored!r:.60}")
         if odd := stored.keys() ^ set(keys.values()):
@@ -225,6 +245,7 @@ class Record:
             attribute: self.fields[attribute].load(stored[key], archive, f"{name}.{key}")
             for attribute, key in keys.items()
         }
+        values = {key: value for key, value in values.items() if key not in dropped}
         return self.build(self.owner, values) if self.build else self.owner(**values)
 
 

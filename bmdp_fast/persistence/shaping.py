@@ -15,6 +15,7 @@ from bmdp_fast.persistence.fields import (
     POSITIVE,
     REAL,
     Added,
+    Dropped,
     Field,
     Maybe,
     Record,
@@ -125,7 +126,7 @@ _COMPLETION = Record(
     {
         "model": REWARD_MODEL,
         "n_rewards_when_cold": COUNT,
-        "noise_floor": REAL,
+        "noise_floor": Dropped(3, REAL),
         "gate": GATE,
         **dict.fromkeys(("fitted", "completed", "variances"), floats("n*a")),
     },

@@ -50,3 +50,49 @@ def test_the_table_is_never_formed():
     tracemalloc.stop()
     assert len(top) == 8000
     assert peak < 4000 * 4000
+
+
+@pytest.fixture(scope="module", params=["ratings", "clicks", "revenue", "costs"])
+def any_fit(request):
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(40, 1)) * rng.normal(size=15) + rng.normal(size=15)
+    X = rng.integers(scores.shape, size=(900, 2))
+    noisy = scores[*X.T] + 0.7 * rng.normal(size=900)
+    y = {"ratings": noisy, "clicks": noisy > 0, "revenue": np.exp(noisy), "costs": -np.exp(noisy)}
+    return RewardCompleter(calibration_size=0, random_state=0).fit(X, y[request.param])
+
+
+@pytest.mark.parametrize("by", ["reward", "at_least"])
+def test_lists_are_in_the_order_asked_for(any_fit, by):
+    lists = any_fit.top(15, by=by)
+    assert (np.diff(lists[by].to_numpy().reshape(40, 15)) <= 1e-5).all()
+    assert (lists[by] <= lists["reward"]).all()
+
+
+def test_only_allowed_actions_are_ranked(any_fit):
+    lists = any_fit.top(15, [7, 3, 99])
+    some = any_fit.top(2, [7, 3, 99], allowed={1, 5, 8})
+    wanted = lists[lists["action"].isin([1, 5, 8])].groupby("context").head(2)
+    assert some["action"].tolist() == wanted["action"].tolist()
+    pairs = [(3, 2), (3, 4), (99, 0), (5, 1)]
+    each = any_fit.top(5, [7, 3, 99], allowed=pairs)
+    assert set(zip(each["context"], each["action"], strict=True)) == set(pairs[:3])
+    assert any_fit.top(allowed=[]).empty
+    with pytest.raises(ValueError, match="unknown actions 77"):
+        any_fit.top(allowed=[1, 77])
+
+
+def test_a_film_with_few_ratings_does_not_lead_by_its_lower_end():
+    rng = np.random.default_rng(0)
+    quality = np.linspace(-1, 1, 20)
+    X = np.argwhere(rng.random((200, 20)) < 0.5)
+    y = np.append(quality[X[:, 1]] + rng.normal(size=len(X)), [1.3] * 7)
+    fit = RewardCompleter(random_state=0).fit([*X, *((user, 20) for user in range(7))], y)
+    assert (fit.top(1)["action"] == 20).all()
+    assert not (fit.top(1, by="at_least")["action"] == 20).any()
+
+
+def test_a_list_of_purchases_is_not_ranked():
+    X = np.random.default_rng(0).integers(20, size=(300, 2))
+    with pytest.raises(ValueError, match=r"reward is 0\.1.*with a reward of 0"):
+        RewardCompleter(random_state=0).fit(X, np.full(300, 0.1)).top()

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from bmdp_fast._kernels.types import Floats, Ints
-from bmdp_fast._support.arguments import check_integer, check_number, warn_not_converged
+from bmdp_fast._support.arguments import as_pandas, check_integer, check_number, warn_not_converged
 from bmdp_fast._support.notebook import ShowsItsFit
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator
@@ -19,6 +19,7 @@ from bmdp_fast.completion.pairs import all_pairs, encode_side, model_codes, spli
 from bmdp_fast.completion.preferences.comparisons import fit_comparisons, flattening
 from bmdp_fast.completion.preferences.segments import (
     Segments,
+    as_items,
     check_preferred,
     count_steps,
     differences,
@@ -36,12 +37,12 @@ CANDIDATES = 20_000  # Pairs. The best of so many is near the best of all.
 
 
 class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
-    """Learn the reward of every (context, action) cell from which of two segments was preferred.
+    """Learn rewards from which of two items, or of two segments of an episode, was preferred.
 
-    The first segment wins with the chance ``sigmoid(sum of its rewards - sum of the other's)``.
-    A reward is ``offsets + low rank + phi(x)' W psi(a) + a term of the cell's own``, and the size
-    of each part is learned. Segments of equal lengths fix the rewards only up to a constant, and
-    the compared cells then average zero.
+    The first wins with the chance ``sigmoid(its rewards - the other's + advantage)``. A cell's
+    reward is ``offsets + low rank + phi(x)' W psi(a) + a term of the cell's own``, and the size
+    of each part is learned. Items are the actions of a single context. Items, and segments of equal
+    lengths, fix the rewards only up to a constant, and the compared ones then average zero.
 
     Parameters
     ----------
@@ -68,11 +69,19 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     rank_ : int
     misfit_ : float
         The deviation of a cell's own term: how far the table is from low rank.
+    advantage_ : float
+        The log odds that the first position adds, such as home ground or the order of display. It
+        is zero unless held-out comparisons show one.
     n_iter_ : int
     converged_ : bool
 
     Examples
     --------
+    >>> home, away = ["Ajax", "PSV", "AZ", "PSV"], ["PSV", "AZ", "Ajax", "Ajax"]
+    >>> league = PreferenceCompleter(random_state=0).fit(home, away, [1, 1, 0, 0.5])
+    >>> league.to_frame().sort_values("reward")["item"].tolist()
+    ['AZ', 'PSV', 'Ajax']
+
     >>> rng = np.random.default_rng(0)
     >>> true = np.outer(rng.normal(size=30), rng.normal(size=10))
     >>> first, second = rng.integers(true.shape, size=(2, 2000, 4, 2))  # Segments of four steps.
@@ -114,8 +123,9 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         Parameters
         ----------
         first, second : array, list or DataFrame
-            One segment per pair: an array [pair, step, (context, action)], a list of segments of
-            any lengths, or rows of (context, action) for single cells. Ids are integers or text.
+            A column of item ids, or one segment per pair: an array [pair, step, (context, action)],
+            a list of segments of any lengths, or rows of (context, action) for single cells. Ids
+            are integers or text.
         preferred : array, shape (n_pairs,)
             1 where the first segment won, 0 where the second did, and 0.5 for a tie. Any other
             number between is the first's share of the votes.
@@ -123,6 +133,9 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
             The chance, in (0, 1], that each pair was asked about. Only their ratios matter.
         """
         power = check_number("weight_power", self.weight_power, 0, 1)
+        of_items = as_items(first) is not None
+        if of_items != (as_items(second) is not None):
+            raise ValueError("first and second must both hold item ids, or both hold segments.")
         steps = read_pairs(first, second)
         shares, weights = check_preferred(preferred, len(steps.lengths) // 2), None
         if propensity is not None:
@@ -130,7 +143,9 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
             weighting = Weighting("self-normalized", CLIP, float(np.median(chances)))
             weights = weighting.weights(chances, power) if power else None
         context_ids, rows, phi = encode_side("context", steps.contexts, self.context_features)
-        action_ids, columns, psi = encode_side("action", steps.actions, self.action_features)
+        action_ids, columns, psi = encode_side(
+            "action", steps.actions, self.action_features, "item" if of_items else None
+        )
         rows, columns, counts = count_steps(rows, columns, steps.lengths)
         totals, zeros = counts.sum(axis=0).astype(np.int32), np.zeros(len(rows))
         cells = Cells(rows, columns, zeros, totals, zeros)
@@ -152,12 +167,18 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
                 f"PreferenceCompleter stopped at max_iter={self.max_iter}. Raise max_iter or tol."
             )
         self.contexts_, self.actions_, self._utilities = context_ids, action_ids, found
+        self._of_items, self.advantage_ = of_items, found.advantage
         self.rank_, self.n_iter_ = found.model.rank, found.model.n_iter
         self.misfit_ = found.model.misfit**0.5
         self.converged_ = found.model.converged
         return self
 
     def _findings(self) -> tuple[str, None]:
+        if self._of_items:
+            return (
+                f"Items: {len(self.actions_):,}. Advantage of the first: {self.advantage_:.3g}.",
+                None,
+            )
         return (
             f"Contexts: {len(self.contexts_):,}. Actions: {len(self.actions_):,}.\n"
             f"Rank: {self.rank_}. Deviation from low rank: {self.misfit_:.3g}."
@@ -168,12 +189,28 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         rows = model_codes("context", self.contexts_, contexts)
         return rows, model_codes("action", self.actions_, actions)
 
+    def _asked(self, X: Any) -> tuple[Any, Any]:
+        """Return the contexts and the actions of items, or of rows of (context, action)."""
+        check_is_fitted(self)
+        if self._of_items and isinstance(frame := as_pandas(X), pd.DataFrame) and "item" in frame:
+            X = frame["item"]
+        self._check_form(X)
+        items = as_items(X)
+        return split_pairs(X) if items is None else (np.zeros(len(items), np.int64), items)
+
+    def _check_form(self, *given: Any) -> None:
+        check_is_fitted(self)
+        if not self._of_items and any(as_items(each) is not None for each in given):
+            raise ValueError(
+                "This completer was fitted on cells, so give rows of (context, action), not items."
+            )
+
     def _counts(self, steps: Segments) -> tuple[Ints, Ints, Any]:
         return count_steps(*self._codes(steps.contexts, steps.actions), steps.lengths)
 
     def predict(self, X: Any) -> Floats:
-        """Return the rewards of rows of (context, action). Unknown ids are allowed."""
-        codes = self._codes(*split_pairs(X))
+        """Return the rewards of items, or of rows of (context, action). Ids may be unknown."""
+        codes = self._codes(*self._asked(X))
         return self._utilities.rewards(*codes)
 
     def predict_interval(self, X: Any, *, coverage: float = 0.9) -> Floats:
@@ -181,13 +218,14 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
 
         Each holds its reward with the probability `coverage`.
         """
-        codes = self._codes(*split_pairs(X))
+        codes = self._codes(*self._asked(X))
         quantile = ndtri((1 + check_number("coverage", coverage, 0, 1, ends="()")) / 2)
         widths = quantile * np.sqrt(self._utilities.variances(*codes))
         return self._utilities.rewards(*codes)[:, None] + np.outer(widths, [-1, 1])
 
     def predict_proba(self, first: Any, second: Any) -> Floats:
         """Return the chance that each first segment beats its second, allowing for uncertainty."""
+        self._check_form(first, second)
         rows, columns, counts = self._counts(read_pairs(first, second))
         leads, variances = self._utilities.leads(rows, columns, differences(counts))
         return expit(self._utilities.confidence * leads * flattening(variances))
@@ -203,7 +241,7 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         Parameters
         ----------
         segments : array, list or DataFrame
-            The segments to choose from, in any form that `fit` takes.
+            The items or segments to choose from, in any form that `fit` takes.
         n_pairs : int
             At most half their number, since none is used twice.
         random_state : int, Generator, RandomState or None
@@ -214,6 +252,7 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
         ndarray, shape (n_pairs, 2)
             Positions in `segments`, the most informative pair first.
         """
+        self._check_form(segments)
         rows, columns, counts = self._counts(read_segments("segments", segments))
         size, rng = counts.shape[0], as_generator(random_state)
         if 2 * check_integer("n_pairs", n_pairs) > size:
@@ -248,16 +287,19 @@ class PreferenceCompleter(ShowsItsFit, BaseEstimator):  # type: ignore[misc]
     def to_frame(self, X: Any = None, *, coverage: float = 0.9) -> pd.DataFrame:
         """Return a row for each cell in `X`, or in the whole table of up to 50 million cells.
 
-        The columns are context, action, reward, low, high, and the count of the cell's steps.
+        The columns are context, action, reward, low, high, and the count of the cell's steps. For
+        items, the column item stands for the first two.
         `coverage` is as in `predict_interval`.
         """
         check_is_fitted(self)
-        ids = all_pairs(self.contexts_, self.actions_) if X is None else split_pairs(X)
+        ids = all_pairs(self.contexts_, self.actions_) if X is None else self._asked(X)
         frame = pd.DataFrame({"context": np.asarray(ids[0]), "action": np.asarray(ids[1])})
         frame["reward"] = self.predict(frame)
         frame[["low", "high"]] = self.predict_interval(frame, coverage=coverage)
         positions, found = self._utilities.cells.find(*self._codes(*ids))
         frame["count"] = self._utilities.cells.counts[positions] * found
+        if self._of_items:
+            return frame.drop(columns="context").rename(columns={"action": "item"})
         return frame
 
 

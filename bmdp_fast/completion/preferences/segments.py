@@ -1,4 +1,4 @@
-"""Reading the segments that preferences compare."""
+"""Reading the items and the segments that preferences compare."""
 
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.arguments import as_array, as_pandas, check_floats, first_offender
 from bmdp_fast.completion.pairs import split_pairs
 from bmdp_fast.completion.solver.cells import cell_keys
+from bmdp_fast.tables.ids import as_ids
 
 
 class Segments(NamedTuple):
@@ -20,12 +21,27 @@ class Segments(NamedTuple):
     lengths: Ints
 
 
+def as_items(values: Any) -> Array | None:
+    """Return a column of ids as an array, and None for anything else."""
+    if isinstance(values := as_pandas(values), pd.DataFrame):
+        values = values.iloc[:, 0] if values.shape[1] == 1 else ()
+    if not isinstance(values, list | tuple) and np.ndim(values) != 1:
+        return None
+    first = next(iter(values), ())
+    return None if pd.api.types.is_list_like(first) else as_ids("The items", values)
+
+
 def read_segments(name: str, segments: Any) -> Segments:
-    """Read an array [segment, step, 2], a list of segments of any lengths, or single cells."""
+    """Read an array [segment, step, 2], a list of segments of any lengths, or single cells.
+
+    A column of ids holds items, which are the actions of the one context 0.
+    """
+    if (items := as_items(segments)) is not None:
+        return Segments(np.zeros(len(items), np.int64), items, np.ones(len(items), np.int64))
     segments = as_pandas(segments)
     wrong = ValueError(
         f"{name} must be an array [segment, step, (context, action)], a list with an array "
-        "[step, (context, action)] per segment, or rows of (context, action)."
+        "[step, (context, action)] per segment, rows of (context, action), or item ids."
     )
     if isinstance(segments, pd.Series) or (
         np.ndim(segments) == 1 if hasattr(segments, "ndim") else 0

@@ -47,7 +47,9 @@ class Selection(NamedTuple):
 
 def _standard_values(model: RewardModel, rows: Ints, columns: Ints) -> Floats:
     level = model.rows.means[-1] @ model.columns.regressors()[-1] + model.columns.means[-1, -1]
-    return (model.scores(rows, columns) - level * model.logistic).clip(-4, 4)
+    return (model.scores(rows, columns) - level * (model.logistic or bool(model.log_sign))).clip(
+        -4, 4
+    )
 
 
 def fill_rate(cells: Cells) -> float:

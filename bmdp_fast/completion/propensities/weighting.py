@@ -48,7 +48,7 @@ class Weighting(NamedTuple):
             return debias(model, cells, chances**power)
         weights = self.weights(chances, power)
         model = reweight(model, likelihood_of(cells, weights, model), settings)
-        if model.logistic:
+        if model.logistic or model.log_sign:  # Their likelihoods set the level themselves.
             return model
         thinned = slice(None, None, 1 + len(weights) // MOST_HELD_OUT)
         importance = inverse_weights(chances[thinned], floor=self.floor)

@@ -32,6 +32,7 @@ LEAST_SIGNAL = 0.01  # A factor whose estimates explain less of its prior varian
 EDGE = (
     0.1  # Shrinkage leaves a factor that is just detectable with about this share of its squares.
 )
+LONE = 0.8  # With this share of a factor in one column, the others can hardly inform it.
 CELLS_PER_CHUNK = 40_000  # With fewer, handing a chunk to a thread costs more than it saves.
 MAX_CHUNKS = 16  # Each has its own copy of the columns' sums.
 
@@ -187,7 +188,8 @@ class Sweeper:
 
     def hold_columns(self, row_prior: Prior) -> None:
         """From now on, solve the rows alone, under this prior."""
-        self.rows_only, self.priors[0] = True, row_prior
+        # The columns are not solved, and the spread of their own values may be singular.
+        self.rows_only, self.priors = True, [row_prior, row_prior]
 
     def shift(self, step: float) -> None:
         """Add `step` to every cell."""
@@ -260,6 +262,8 @@ class Sweeper:
         n_rows, n_columns = (int(np.count_nonzero(seen)) for seen in self.seen)
         edge = self.likelihood.noise * (n_rows * n_columns) ** 0.5
         alive &= signal * self.likelihood.total_weight > (EDGE if settled else 1e-6) * edge
+        if self.likelihood.uneven:
+            alive &= ~self._lone(0, to_rows) & ~self._lone(1, to_columns)
         kept = np.argsort(-signal * alive)[: min(at_most, np.count_nonzero(alive))]
         if len(kept) == self.rank:
             return
@@ -276,6 +280,14 @@ class Sweeper:
             self.priors[side] = Prior(
                 prior.mean @ change - shift, *(change.T @ spread @ change for spread in prior[1:])
             )
+
+    def _lone(self, side: int, rotation: Floats) -> Bools:
+        """Flag the factors that one row, or one column, has to itself. They are only its noise."""
+        codes = (self.cells.rows, self.cells.columns)[side]
+        weights = np.bincount(codes, self.likelihood.weights, self.shape[side])
+        loadings = self.sides[side].means[:, :-1] @ rotation
+        squares = weights[:, None] * (loadings - weights @ loadings / weights.sum()) ** 2
+        return squares.max(axis=0) > LONE * squares.sum(axis=0)
 
     def widen(self, directions: Floats, variance: float) -> None:
         """Add factors along column `directions`, expected to explain `variance` between them."""

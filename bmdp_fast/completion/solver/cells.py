@@ -97,6 +97,20 @@ def group_rewards(
     return Grouping(Cells(rows[drawn], columns[drawn], means, n_kept, squares), drawn, order[~kept])
 
 
+def single_cells(rows: Ints, columns: Ints, rewards: Floats) -> Cells:
+    """View each reward as a cell of its own. Unlike other cells, these repeat and have no order."""
+    ones, zeros = (np.broadcast_to(value, len(rows)) for value in (np.int32(1), 0.0))
+    return Cells(rows, columns, rewards, ones, zeros)
+
+
+def group_without(singles: Cells, wild: Bools, rng: np.random.Generator) -> Grouping:
+    """Group `single_cells`, with those that are known to be `wild` set aside, and no others."""
+    kept = np.flatnonzero(~wild)
+    rows, columns, rewards, _, _ = singles.take(kept)
+    cells, drawn, _ = group_rewards(rows, columns, rewards, robust=False, rng=rng)
+    return Grouping(cells, kept[drawn], np.flatnonzero(wild))
+
+
 def _wild_repeats(values: Floats, starts: Ints, counts: Ints) -> Bools:
     """Flag rewards far from the others of their cell. It takes three to outvote one."""
     distances = np.abs(values - values[starts + counts // 2].repeat(counts))

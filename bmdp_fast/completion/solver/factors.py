@@ -4,12 +4,13 @@
     reward(x, a) = center + scale * score(x, a)
 
 For clicks the score is a logit: the mean reward is center + scale * sigmoid(score + e), where e
-belongs to the cell alone.
+belongs to the cell alone. Under the log link it is center + scale * exp(score), or center less that
+for costs.
 
 The last row and column of a model hold no observation, and answer for unknown ids.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,11 @@ from bmdp_fast.completion.solver.features import FeatureTerm, products
 
 HUBER = 2.0  # In noise deviations. At the usual 1.345, signal not yet fitted is muted as outliers.
 OUTLIER = 4.0  # In noise deviations: Gaussian noise passes it once in 16,000 cells.
+# The variance of a log mean counts up to this. A normal tail beyond it is not to be believed.
+WIDEST_LOG = 2.0
+LARGEST_LOG = 30.0  # Of a mean, over the overall one. It keeps weights within a float32.
+
+Family = Literal["gaussian", "quasi", "tweedie"]
 
 
 class Side(NamedTuple):
@@ -34,6 +40,19 @@ class Side(NamedTuple):
         regressors = self.means.copy()
         regressors[:, -1] = 1
         return regressors
+
+    def plus(self, other: "Side") -> "Side":
+        """Return the factors of both sides, which are independent, and the sum of their offsets."""
+        first, size = self.means.shape[1] - 1, self.means.shape[1] + other.means.shape[1] - 1
+        means = np.zeros((len(self.means), size))
+        covariances = np.zeros((len(means), size, size), dtype=np.float32)
+        for side, at in (
+            (self, np.append(np.arange(first), size - 1)),
+            (other, np.arange(first, size)),
+        ):
+            means[:, at] += side.means
+            covariances[:, at[:, None], at] += side.covariances
+        return Side(means, covariances)
 
 
 def count_precisions(counts: Ints, misfit_share: float) -> Floats:
@@ -60,6 +79,32 @@ def rate_moments(logits: Floats, variances: Floats) -> tuple[Floats, Floats]:
     return rates, slopes * slopes * variances / (1 + slopes * variances)
 
 
+class Dispersion(NamedTuple):
+    """The variance of one reward under the quasi-likelihood, over ``scale**2``.
+
+    It is ``level * rows[x] * columns[a] * mean**power``.
+    """
+
+    level: float
+    power: float
+    rows: Floats
+    columns: Floats
+    largest_pull: float = 0.0
+
+    def variances(self, means: Floats, rows: Ints, columns: Ints) -> Floats:
+        """Return the variances of rewards, given their standardised means."""
+        variances = self.level * self.rows[rows] * self.columns[columns]
+        return variances * means**self.power if self.power else variances
+
+    def capped(self, pulls: Floats, precisions: Floats) -> Floats:
+        """Cap residuals times precisions at `OUTLIER` deviations, but not below `largest_pull`.
+
+        Where rewards are rare, each of them is many deviations, and none is an outlier.
+        """
+        caps = np.maximum(OUTLIER * np.sqrt(precisions), self.largest_pull)
+        return pulls.clip(-caps, caps)
+
+
 class RewardModel(NamedTuple):
     """The model above. `noise` is the variance of one reward about it, over ``scale**2``."""
 
@@ -74,6 +119,14 @@ class RewardModel(NamedTuple):
     n_iter: int
     converged: bool
     logit_misfit: float | None = None  # The variance of e. None unless scores are logits.
+    dispersion: Dispersion | None = None  # None unless it has the quasi-likelihood.
+    log_sign: int = 0  # Under the log link, 1 if rewards lie above `center` and -1 if below.
+    ceiling: float | None = None  # Under the log link, the largest standardised mean fitted.
+
+    @property
+    def family(self) -> Family:
+        """The kind of likelihood, for rewards that are not clicks."""
+        return "tweedie" if self.log_sign else "gaussian" if self.dispersion is None else "quasi"
 
     @property
     def rank(self) -> int:
@@ -95,6 +148,39 @@ class RewardModel(NamedTuple):
         """The variance of one reward about the model."""
         return self.noise * self.scale**2
 
+    def affine(self, slope: float, shift: float) -> "RewardModel":
+        """Return a model whose scores are `slope` times these, plus `shift`."""
+        stretch = np.append(np.ones(self.rank), slope)
+        rows = Side(self.rows.means * slope, self.rows.covariances * np.float32(slope**2))
+        spreads = self.columns.covariances * np.outer(stretch, stretch).astype(np.float32)
+        columns, term = Side(self.columns.means * stretch, spreads), self.features
+        columns.means[:, -1] += shift
+        if term is not None:
+            term = term._replace(
+                left=term.left * slope,
+                left_spread=term.left_spread * slope**2,
+                coefficients=term.coefficients * slope,
+                penalties=term.penalties / slope**2,
+            )
+        return self._replace(rows=rows, columns=columns, features=term)
+
+    def plus(self, other: "RewardModel") -> "RewardModel":
+        """Return this model with another's scores added. Both must have had the same features."""
+        term = self.features
+        if term is not None and other.features is not None:
+            left, right, left_spread, right_spread = map(
+                np.hstack, zip(term[:4], other.features[:4], strict=True)
+            )
+            coefficients = term.coefficients + other.features.coefficients
+            penalties = 1 / (1 / term.penalties + 1 / other.features.penalties)
+            term = FeatureTerm(left, right, left_spread, right_spread, coefficients, penalties)
+        return self._replace(
+            rows=self.rows.plus(other.rows),
+            columns=self.columns.plus(other.columns),
+            features=term,
+            n_iter=self.n_iter + other.n_iter,
+        )
+
     def scores(self, rows: Ints, columns: Ints) -> Floats:
         """Return the scores of cells."""
         values = products(self.rows.means, self.columns.regressors(), rows, columns)
@@ -107,13 +193,46 @@ class RewardModel(NamedTuple):
         """Return the posterior variance of `scores`."""
         return self._variance_parts(rows, columns).sum(axis=0)
 
-    def _rates(self, rows: Ints, columns: Ints) -> tuple[Floats, Floats]:
-        variances = self.score_variances(rows, columns) + self.misfit
-        return rate_moments(self.scores(rows, columns), variances)
+    def standardised(self, rewards: Floats) -> Floats:
+        """Return rewards as distances from `center`, in units of `scale`."""
+        return (rewards - self.center) / (self.scale * (self.log_sign or 1))
+
+    def slopes(self, scores: Floats, variances: Floats) -> Floats:
+        """Return how fast standardised means grow with scores: under the log link, those means."""
+        if not self.log_sign:
+            return np.ones(len(scores))
+        logs = scores + np.minimum(variances, WIDEST_LOG) / 2
+        return np.exp(logs.clip(-LARGEST_LOG, LARGEST_LOG))
+
+    def moments(self, scores: Floats, variances: Floats) -> tuple[Floats, Floats]:
+        """Return the mean and the variance of the mean rewards whose scores are normal."""
+        if self.logistic:
+            scores, variances = rate_moments(scores, variances + self.misfit)
+        elif self.log_sign:
+            means = self.slopes(scores, variances)
+            # Real rewards level off, and an exponential does not. So beyond what was seen, means
+            # keep their order but bend towards twice the ceiling.
+            if self.ceiling is not None:
+                high = means > self.ceiling
+                means[high] = self.ceiling * (2 - self.ceiling / means[high])
+            scores = self.log_sign * means
+            variances = scores**2 * np.expm1(np.minimum(variances, WIDEST_LOG))
+        return self.center + self.scale * scores, self.scale**2 * variances
+
+    def lower_means(self, scores: Floats, variances: Floats, caution: float) -> Floats:
+        """Return the mean rewards, lowered by `caution` posterior deviations of their scores."""
+        if not caution:
+            return self.moments(scores, variances)[0]
+        scores = scores - (self.log_sign or 1) * caution * np.sqrt(variances + self.misfit)
+        return self._replace(logit_misfit=0.0 if self.logistic else None).moments(
+            scores, 0 * scores
+        )[0]
 
     def predict(self, rows: Ints, columns: Ints) -> Floats:
         """Return the rewards of cells."""
-        values = self._rates(rows, columns)[0] if self.logistic else self.scores(rows, columns)
+        values = self.scores(rows, columns)
+        if self.logistic or self.log_sign:
+            return self.moments(values, self.score_variances(rows, columns))[0]
         values *= self.scale
         values += self.center
         return values
@@ -128,9 +247,25 @@ class RewardModel(NamedTuple):
 
     def variance(self, rows: Ints, columns: Ints) -> Floats:
         """Return the posterior variance of `predict`, which leaves out the noise."""
-        if self.logistic:
-            return self._rates(rows, columns)[1] * self.scale**2
+        if self.logistic or self.log_sign:
+            return self.moments(self.scores(rows, columns), self.score_variances(rows, columns))[1]
         return self.score_variances(rows, columns) * self.scale**2
+
+    def noise_scales(self, rewards: Floats, rows: Ints, columns: Ints) -> Floats:
+        """Return the noise of cells that have these mean `rewards`, over `noise_variance`."""
+        if self.dispersion is None:
+            return np.ones(len(rows))
+        means = np.maximum(self.standardised(rewards), np.exp(-LARGEST_LOG))
+        variances = self.dispersion.variances(means, rows, columns)
+        return variances / self.noise
+
+    def working(self, cells: Cells, scores: Floats, variances: Floats) -> tuple[Floats, Floats]:
+        """Return the quasi-likelihood's residuals and their precisions, in units of the score."""
+        assert self.dispersion is not None
+        values, slopes = self.standardised(cells.means), self.slopes(scores, variances)
+        precisions = count_precisions(cells.counts, self.misfit_share) * slopes**2
+        precisions /= self.dispersion.variances(slopes, cells.rows, cells.columns)
+        return values / slopes - 1 if self.log_sign else values - scores, precisions
 
     def surprises(self, cells: Cells) -> Floats:
         """Return the residuals of cells, in deviations of the noise in their means."""
@@ -144,10 +279,15 @@ class RewardModel(NamedTuple):
 
         This is the leverage formula of linear regression, for each part of the model in turn.
         """
-        fitted = self.predict(cells.rows, cells.columns)
+        scores = self.scores(cells.rows, cells.columns)
         parts = self._variance_parts(cells.rows, cells.columns)
-        pulls = weights * count_precisions(cells.counts, self.misfit_share) / self.noise
-        if self.robust:
-            pulls = pulls * huber_shares(np.abs(self.surprises(cells)) / HUBER)
-        variances = (parts / (1 - np.minimum(parts * pulls, 0.99))).sum(axis=0)
-        return fitted - (cells.means - fitted) * pulls * variances, variances * self.scale**2
+        if self.dispersion is None:
+            precisions = count_precisions(cells.counts, self.misfit_share) / self.noise
+            if self.robust:
+                precisions = precisions * huber_shares(np.abs(self.surprises(cells)) / HUBER)
+            pulls = (self.standardised(cells.means) - scores) * precisions
+        else:
+            residuals, precisions = self.working(cells, scores, parts.sum(axis=0))
+            pulls = self.dispersion.capped(residuals * precisions, precisions)
+        variances = (parts / (1 - np.minimum(parts * weights * precisions, 0.99))).sum(axis=0)
+        return self.moments(scores - weights * pulls * variances, variances)

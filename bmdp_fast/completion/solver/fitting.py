@@ -12,10 +12,11 @@ from bmdp_fast._support.arguments import check_integer
 from bmdp_fast.completion.convex.admm import Iterate, Observed, denoise
 from bmdp_fast.completion.solver.als import Sweeper
 from bmdp_fast.completion.solver.cells import Cells
-from bmdp_fast.completion.solver.factors import RewardModel, Side
+from bmdp_fast.completion.solver.factors import Dispersion, Family, RewardModel, Side
 from bmdp_fast.completion.solver.features import make_design
-from bmdp_fast.completion.solver.likelihoods import Bernoulli, Gaussian, Likelihood
+from bmdp_fast.completion.solver.likelihoods import LEAST_NOISE, Bernoulli, Gaussian, Likelihood
 from bmdp_fast.completion.solver.outliers import patterned_extremes
+from bmdp_fast.completion.solver.quasi import USUAL_POWER, Poisson, Quasi
 from bmdp_fast.data.splitting import folds
 from bmdp_fast.linalg.operators import subspace_step
 from bmdp_fast.linalg.svd import truncated_svd
@@ -30,8 +31,9 @@ FIRST_LOGIT_VARIANCE = 0.1  # Narrow, so that few clicks start near one rate for
 FEW_CELLS = 20_000
 CAREFUL_WIDTH = 3
 CAREFUL_TOL = 0.015
-HEAVY_TAILS = 6.0  # A kurtosis. A payout passes it below a chance of one in eight.
-FLOORS = (1.5, 0.9, 0.0)
+COUNTED = 0.02  # Where this share of the paying cells pay the least amount, that is a unit.
+FEW_ZEROS = 0.1  # Of the cells. So few may stand at half the least reward, among logarithms.
+MOST_ZEROS = 0.5  # Of the cells. Then few of them have more than one reward that is not zero.
 HELD_OUT_SHARE = 0.25  # Four folds then test every cell, each on a fit much like the whole one.
 ENOUGH_HELD_OUT = 10_000  # They fix a coverage to within about half a per cent.
 MOST_HELD_OUT = 200_000  # More would only take data from the fit, and memory.
@@ -44,21 +46,26 @@ NOISE_MARGIN = 1.03  # The top singular value of noise varies by a few per cent 
 class Settings(NamedTuple):
     """What one fit needs besides its cells.
 
-    `shape` includes the row and column for unknown ids. `noise_floor` is the least variance of the
-    noise, over that of the cells' means. `levels` are the two values of Bernoulli rewards.
+    `shape` includes the row and column for unknown ids. `levels` are the two values of Bernoulli
+    rewards. For others, `family` is the Gaussian likelihood, or the quasi-likelihood with the
+    identity link ("quasi") or the log link ("tweedie"). None is Gaussian until another is chosen.
     """
 
     shape: tuple[int, int]
     rank: int | None = None
     solver: str = "als"
     robust: bool = True
-    noise_floor: float = 0.0
+    family: Family | None = None
     designs: tuple[Any, Any] | None = None
     tol: float = 0.005
     max_iter: int = 500
     n_jobs: int | None = 1
     advance: Callable[[int], object] | None = None
     levels: tuple[float, float] | None = None
+
+    def rough(self) -> "Settings":
+        """Return the settings of a fit that is only measured on held-out cells."""
+        return self._replace(tol=max(self.tol, ROUGH_TOL / 2))
 
 
 def check_rank(rank: Any, n_contexts: int, n_actions: int) -> int | None:
@@ -101,12 +108,39 @@ def reward_scale(means: Floats) -> tuple[float, float]:
     return center, cap * float(np.sqrt(np.mean(np.minimum(distances / cap, 1) ** 2)))
 
 
+def log_origin(cells: Cells) -> tuple[float, int]:
+    """Return the limit that the log link measures from, and the side of it that rewards are on.
+
+    It is zero for rewards of one sign, and otherwise the end that is nearer their mean.
+    """
+    low, high = float(cells.means.min()), float(cells.means.max())
+    if low >= 0 or high <= 0:
+        return 0.0, 1 if low >= 0 else -1
+    return (low, 1) if cells.means.mean() < (low + high) / 2 else (high, -1)
+
+
+def _blank_quasi(cells: Cells, rows: Side, columns: Side, *, log_link: bool) -> RewardModel:
+    center, sign = log_origin(cells) if log_link else (float(cells.means.mean()), 0)
+    distances = cells.means - center
+    scale = float(np.abs(distances).mean()) or 1.0
+    level = max(float((distances / scale).var()), 1.0)
+    factors = np.ones(len(rows.means)), np.ones(len(columns.means))
+    dispersion = Dispersion(level, USUAL_POWER if log_link else 0.0, *factors)
+    for side in (rows, columns):
+        side.covariances[:] = FIRST_LOGIT_VARIANCE
+    return RewardModel(
+        center, scale, rows, columns, None, level, 1.0, False, 0, False, None, dispersion, sign
+    )
+
+
 def blank_model(cells: Cells, settings: Settings) -> RewardModel:
     """Return the model that a fit starts from."""
     rows, columns = (
         Side(np.zeros((size, 1)), np.ones((size, 1, 1), dtype=np.float32))
         for size in settings.shape
     )
+    if settings.family in ("quasi", "tweedie"):
+        return _blank_quasi(cells, rows, columns, log_link=settings.family == "tweedie")
     if settings.levels is None:
         center, scale = reward_scale(cells.means)
         return RewardModel(center, scale, rows, columns, None, 1.0, 1.0, settings.robust, 0, False)
@@ -120,6 +154,8 @@ def blank_model(cells: Cells, settings: Settings) -> RewardModel:
 
 def likelihood_of(cells: Cells, weights: Floats, model: RewardModel) -> Likelihood:
     """Return the likelihood of cells under a model, given float32 `weights`."""
+    if model.dispersion is not None:
+        return Quasi(cells, weights, model)
     return (Bernoulli if model.logistic else Gaussian)(cells, weights, model)
 
 
@@ -127,14 +163,74 @@ def fit_model(
     cells: Cells, settings: Settings, rng: np.random.Generator, start: RewardModel | None = None
 ) -> RewardModel:
     """Fit `cells` with equal weights, learning the noise, the rank and the regularisation."""
+    if start is None and settings.family == "tweedie":
+        return _fit_guided(cells, settings, rng)
     start = start or blank_model(cells, settings)
     likelihood = likelihood_of(cells, np.ones(len(cells.rows), dtype=np.float32), start)
-    if isinstance(likelihood, Gaussian):
-        if settings.noise_floor:
-            likelihood.raise_least_noise(settings.noise_floor * float(likelihood.targets.var()))
-        if settings.robust:
-            likelihood.trust(patterned_extremes(cells, likelihood.targets))
+    if isinstance(likelihood, Gaussian) and settings.robust:
+        likelihood.trust(patterned_extremes(cells, likelihood.targets))
     return grow(likelihood, start, settings, rng)
+
+
+def _fit_guided(cells: Cells, settings: Settings, rng: np.random.Generator) -> RewardModel:
+    """Fit the log link, with the help of a guide whose noise is tamer than that of the rewards.
+
+    A long tail hides the structure from any fit of the mean. It shows far better in the rewards'
+    logarithms or, if most are zero, in how often they are not. The quasi-likelihood then adds
+    whatever the mean has beyond that. Counts, and rewards with some zeros, have no true logarithm,
+    so their guide is only a start.
+    """
+    start, guide = blank_model(cells, settings), None
+    means, squares = start.standardised(cells.means), cells.squares / start.scale**2
+    tame, paying = cells._replace(means=means, squares=squares), means > 0
+    if paying.any():
+        totals, zeros = (means * cells.counts)[paying], 1 - paying.mean()
+        counted = np.isclose(totals, totals.min()).sum() > max(1, COUNTED * len(totals))
+        if counted or FEW_ZEROS < zeros < MOST_ZEROS:
+            lifted = tame._replace(means=means + np.median(means[paying]) / 2)
+            start = _started_from(_fit_logarithms(lifted, settings.rough(), rng), start, cells)
+        else:
+            guide = (_fit_logarithms if zeros <= FEW_ZEROS else _fit_events)(tame, settings, rng)
+    if guide is not None and settings.rank is not None:
+        settings = settings._replace(rank=settings.rank - guide.rank)
+    likelihood = Quasi(cells, np.ones(len(cells.rows), dtype=np.float32), start, guide)
+    return grow(likelihood, start, settings, rng)
+
+
+def _started_from(guide: RewardModel, blank: RewardModel, cells: Cells) -> RewardModel:
+    """Return a blank model with a guide's scores, and with only the noise that those leave."""
+    start = blank._replace(rows=guide.rows, columns=guide.columns, features=guide.features)
+    codes = cells.rows, cells.columns
+    residuals, precisions = start.working(
+        cells, start.scores(*codes), start.score_variances(*codes)
+    )
+    assert blank.dispersion is not None
+    level = max(blank.dispersion.level * float(np.mean(precisions * residuals**2)), LEAST_NOISE)
+    return start._replace(dispersion=blank.dispersion._replace(level=level))
+
+
+def _fit_logarithms(cells: Cells, settings: Settings, rng: np.random.Generator) -> RewardModel:
+    """Return a model whose scores are the log means, from a Gaussian fit of the logarithms."""
+    means = np.maximum(cells.means, cells.means[cells.means > 0].min(initial=1) / 2)
+    # The logarithm of a mean of few rewards falls short, by about half of its variance.
+    freedom, relative = cells.counts - 1.0, cells.squares / means**2
+    spread = relative.sum() / max((freedom - relative / cells.counts).sum(), 1)
+    logs = np.log(means) + np.log1p(spread / cells.counts) / 2
+    cells = cells._replace(means=logs, squares=freedom * np.log1p(spread))
+    model = fit_model(cells, settings._replace(family="quasi"), rng)
+    shift = model.center + np.log(np.mean(means / np.exp(model.predict(cells.rows, cells.columns))))
+    return model.affine(model.scale, shift)
+
+
+def _fit_events(cells: Cells, settings: Settings, rng: np.random.Generator) -> RewardModel:
+    """Return a model whose scores are the log rates of rewards other than zero, less their mean."""
+    totals = cells.means * cells.counts
+    squares = cells.squares + totals * cells.means
+    # This is their number if they are equal, and exact where a cell has one or none.
+    events = np.divide(totals**2, squares, out=np.zeros(len(totals)), where=squares > 0)
+    cells = cells._replace(means=events / cells.counts)
+    start = blank_model(cells, settings)
+    return grow(Poisson(cells, start), start, settings, rng)
 
 
 def grow(
@@ -146,7 +242,7 @@ def grow(
     room = min(int(seen.sum()) for seen in sweeper.seen) - 1
     limit = min(room, MAX_AUTOMATIC_RANK if settings.rank is None else settings.rank)
     widest = min(room, limit + SPARE_FACTORS)
-    linear = settings.designs is None and not start.logistic
+    linear = settings.designs is None and isinstance(likelihood, Gaussian)
     _iterate(sweeper, settings, ROUGH_TOL, widest, at_most=2 if linear else 8)
     first, careful = not start.n_iter, len(likelihood.weights) <= FEW_CELLS
     while sweeper.rank < limit and sweeper.n_iter < settings.max_iter:
@@ -264,58 +360,10 @@ def with_designs(
     return settings._replace(designs=(left, right))
 
 
-def prepare(
-    cells: Cells,
-    settings: Settings,
-    rng: np.random.Generator,
-    features: tuple[Floats | None, Floats | None],
-    noise_floor: float | None = None,
-) -> Settings:
-    """Return the settings with their designs and noise floor set."""
-    settings = with_designs(settings, cells, features)
-    if noise_floor is None:
-        noise_floor = choose_noise_floor(cells, settings, rng)
-    return settings._replace(noise_floor=noise_floor)
-
-
-def fit_unweighted(
-    cells: Cells,
-    settings: Settings,
-    rng: np.random.Generator,
-    *,
-    features: tuple[Floats | None, Floats | None] = (None, None),
-    noise_floor: float | None = None,
-    start: RewardModel | None = None,
-) -> tuple[RewardModel, Settings]:
-    """Fit cells with equal weights. Also return the settings, as `prepare` leaves them."""
-    settings = prepare(cells, settings, rng, features, noise_floor)
-    return fit_model(cells, settings, rng, start), settings
-
-
 def held_out_masks(size: int, share: float, rng: np.random.Generator) -> Iterator[Bools]:
     """Return disjoint sets of cells to hold out: one if it is large, more if they are small."""
+    if not share:
+        return iter(())
     share = min(share, MOST_HELD_OUT / size)
     n_folds = min(MAX_FOLDS, math.ceil(ENOUGH_HELD_OUT / (share * size)))
     return islice(folds(size, share, rng), n_folds)
-
-
-def choose_noise_floor(cells: Cells, settings: Settings, rng: np.random.Generator) -> float:
-    """Return the `Settings.noise_floor` that best predicts held-out cells; 0 for light tails."""
-    if (
-        settings.robust
-        or settings.levels
-        or settings.rank == 0
-        or not (span := np.ptp(cells.means))
-    ):
-        return 0.0
-    squares = ((cells.means - cells.means.mean()) / span) ** 2
-    if np.mean(squares**2) <= HEAVY_TAILS * squares.mean() ** 2:
-        return 0.0
-    losses, rough = np.zeros(len(FLOORS)), settings._replace(tol=max(settings.tol, ROUGH_TOL / 2))
-    for held in held_out_masks(len(squares), 0.25, rng):
-        train, test = cells.take(~held), cells.take(held)
-        for at, floor in enumerate(FLOORS):
-            model = fit_model(train, rough._replace(noise_floor=floor), rng)
-            errors = (model.predict(test.rows, test.columns) - test.means) / span
-            losses[at] += errors @ errors
-    return FLOORS[int(losses.argmin())]

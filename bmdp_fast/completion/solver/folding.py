@@ -6,7 +6,8 @@ from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.completion.solver.als import Prior, Sweeper
 from bmdp_fast.completion.solver.cells import Cells, cell_keys
 from bmdp_fast.completion.solver.factors import RewardModel, Side
-from bmdp_fast.completion.solver.likelihoods import Bernoulli, Gaussian
+from bmdp_fast.completion.solver.fitting import likelihood_of
+from bmdp_fast.completion.solver.likelihoods import Bernoulli
 
 MAX_SWEEPS = 50  # A row alone takes one solve; the rest renew the Huber weights or the targets.
 TOL = 1e-3  # Of the noise. Rows are cheap, so it is tighter than a fit's.
@@ -33,6 +34,10 @@ def take_rows(model: RewardModel, rows: Ints) -> RewardModel:
     term = model.features
     if term is not None:
         term = term._replace(left=term.left[rows], left_spread=term.left_spread[rows])
+    if model.dispersion is not None:
+        model = model._replace(
+            dispersion=model.dispersion._replace(rows=model.dispersion.rows[rows])
+        )
     return model._replace(rows=Side(*(part[rows] for part in model.rows)), features=term)
 
 
@@ -44,11 +49,11 @@ def _pad(side: Side, means: Floats, variances: Floats | float) -> Side:
     return Side(np.hstack([means, side.means]), covariances)
 
 
-def solve_rows(model: RewardModel, cells: Cells, *, own_coefficients: bool) -> None:
+def solve_rows(model: RewardModel, cells: Cells, *, own_coefficients: bool) -> RewardModel:
     """Overwrite the rows of `model` that `cells` are in with their posteriors given those cells.
 
     With `own_coefficients`, each row has coefficients for the columns' features, and they are
-    solved along with its factors.
+    solved along with its factors. Returns the model, with a ceiling that allows for the new rows.
     """
     rows, codes = np.unique(cells.rows, return_inverse=True)
     part, term = take_rows(model, np.append(rows, -1)), model.features
@@ -65,7 +70,7 @@ def solve_rows(model: RewardModel, cells: Cells, *, own_coefficients: bool) -> N
         )
     cells = cells._replace(rows=codes.astype(np.int32))
     data = cells, np.ones(len(codes), dtype=np.float32), part
-    likelihood = Bernoulli(*data, imagined=0) if model.logistic else Gaussian(*data)
+    likelihood = Bernoulli(*data, imagined=0) if model.logistic else likelihood_of(*data)
     sweeper = Sweeper(likelihood, part, None, 1, learn=False)
     spread = part.rows.covariances[-1].astype(np.float64)
     spread.flat[:: len(spread) + 1] *= 1 + 1e-5  # Rounding to float32 may have left it singular.
@@ -83,3 +88,7 @@ def solve_rows(model: RewardModel, cells: Cells, *, own_coefficients: bool) -> N
     if term is not None and extra:
         term.left[rows] = means[:, :extra]
         term.left_spread[rows] = np.diagonal(covariances, axis1=1, axis2=2)[:, :extra]
+    if model.ceiling is None:
+        return model
+    fitted = model._replace(ceiling=None).predict(rows[codes], cells.columns)
+    return model._replace(ceiling=max(model.ceiling, float(model.standardised(fitted).max())))

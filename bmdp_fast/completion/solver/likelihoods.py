@@ -19,6 +19,7 @@ from bmdp_fast.completion.solver.factors import HUBER, RewardModel, count_precis
 CAPPED_VARIANCE = 0.9205  # E[min(z^2, HUBER^2)] for a standard normal z.
 LEAST_NOISE = 1e-8  # A variance, for rewards of scale one. It keeps the solves well conditioned.
 LEAST_MISFIT = 0.002  # Of the noise. A share of zero could never grow again.
+FEWEST_REPEATS = 20  # With fewer, the variance within cells may be a fluke.
 USUAL_MISFIT = 0.2  # With no evidence, the variance of a cell's own logit.
 MOST_MISFIT = 25.0  # By then a cell is left to its own clicks.
 
@@ -48,6 +49,7 @@ class Likelihood(ABC):
     noise = 1.0
     reach = np.inf
     relax = 1.4  # Over-relaxation, for when the fit converges slowly but steadily.
+    uneven = False  # Whether each row and column has a noise of its own.
     hasten = False  # Whether the offsets' priors take the longer step of `Prior.hastened`.
 
     @property
@@ -86,8 +88,10 @@ class Gaussian(Likelihood):
         self.targets = (cells.means - start.center) / start.scale
         squares, freedom = cells.repeat_squares(robust=start.robust)
         self.repeat_variance = squares / freedom / start.scale**2 if freedom else None
-        # A reward is at least as noisy as the repeats show, if they are too many to be a fluke.
-        self.least_noise = max(LEAST_NOISE, (self.repeat_variance or 0) * (freedom >= 20))
+        # A reward is at least as noisy as the repeats show, if they are enough.
+        self.least_noise = max(
+            LEAST_NOISE, (self.repeat_variance or 0) * (freedom >= FEWEST_REPEATS)
+        )
         self.trusted: Ints = np.empty(0, dtype=np.int64)
         self._weigh()
 
@@ -109,10 +113,6 @@ class Gaussian(Likelihood):
         self.inverse_spreads = np.sqrt(precisions, out=precisions)
         self.inverse_spreads[self.trusted] = 0
         self.total_weight = float(self.weights.sum(dtype=np.float64))
-
-    def raise_least_noise(self, variance: float) -> None:
-        """Keep the estimate of the noise at or above `variance`."""
-        self.least_noise, self.noise = max(self.least_noise, variance), max(self.noise, variance)
 
     def trust(self, positions: Ints) -> None:
         """Give these cells, and no others, their full weight however far they are from the fit."""
@@ -142,27 +142,15 @@ class Gaussian(Likelihood):
         return model._replace(noise=float(self.noise), misfit_share=float(self.misfit_share))
 
 
-class Logistic(Likelihood):
-    """What clicks and comparisons share: scores are logits, and each cell has a term of its own.
+class Linearised(Likelihood):
+    """A likelihood whose targets are renewed about the `fitted` scores after every sweep."""
 
-    That term has the variance `misfit`, and is integrated out of the targets and weights.
-    """
-
-    reach = 1.0  # Over one logit, the curvature of the loss changes by a factor of up to e.
+    misfit = 0.0  # The variance of a term of each cell's own.
 
     def __init__(self, cells: Cells, start: RewardModel) -> None:
-        self.cells, self.misfit = cells, start.misfit
-        self.fitted = start.scores(cells.rows, cells.columns)
+        self.cells, self.fitted = cells, start.scores(cells.rows, cells.columns)
         self.targets = self.fitted.copy()
         self.weights = self.inverse_spreads = np.zeros(len(cells.rows), dtype=np.float32)
-
-    @property
-    def unexplained(self) -> float:
-        return max(self.misfit, 0.5)
-
-    @property
-    def least_offset_squares(self) -> float:
-        return 0.01
 
     @property
     def pulls(self) -> Floats:
@@ -180,10 +168,31 @@ class Logistic(Likelihood):
         return np.subtract(self.fitted, last, out=last), variances
 
     def _size(self, change: Floats) -> float:
-        """Measure a move against a cell's noise or the spread of the logits, whichever is less."""
+        """Measure a move against a cell's noise or the spread of the scores, whichever is less."""
         spread = max(1.0, float(self.fitted.var()) + self.misfit)
         squares = float((self.weights * change) @ change)
         return (squares / min(self.total_weight * spread, len(change))) ** 0.5
+
+
+class Logistic(Linearised):
+    """What clicks and comparisons share: scores are logits, and each cell has a term of its own.
+
+    That term has the variance `misfit`, and is integrated out of the targets and weights.
+    """
+
+    reach = 1.0  # Over one logit, the curvature of the loss changes by a factor of up to e.
+
+    def __init__(self, cells: Cells, start: RewardModel) -> None:
+        super().__init__(cells, start)
+        self.misfit = start.misfit
+
+    @property
+    def unexplained(self) -> float:
+        return max(self.misfit, 0.5)
+
+    @property
+    def least_offset_squares(self) -> float:
+        return 0.01
 
     def finish(self, model: RewardModel) -> RewardModel:
         return model._replace(logit_misfit=float(self.misfit))

@@ -12,7 +12,6 @@ from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.factors import RewardModel, rate_moments
 from bmdp_fast.completion.uncertainty.gate import CLEAR_GAIN, MIXTURE_SAMPLE, GatedRewards
 
-LIKELIHOODS = ("auto", "gaussian", "bernoulli")
 FEWEST_CELLS = 20  # In fewer, two values other than 0 and 1 may be an accident.
 FEWEST_REPEATS = 5  # Of each value, all agreeing, before the table counts as fixed.
 

@@ -27,7 +27,7 @@ class Calibration(NamedTuple):
     noise: float = 0.0
     tilt: float = 0.0
 
-    def tilted(self, spreads: Floats, noise: float, chances: Floats) -> Floats:
+    def tilted(self, spreads: Floats, noise: Floats | float, chances: Floats) -> Floats:
         """Return spreads whose `noise` follows the chances, as far as the held-out cells reach."""
         if not self.tilt:
             return spreads
@@ -87,7 +87,7 @@ def split_widths(calibration: Calibration, size: int, coverage: float) -> Floats
 
 
 def weighted_widths(
-    calibration: Calibration, variances: Floats, noise: float, chances: Floats, coverage: float
+    calibration: Calibration, variances: Floats, noise: Floats, chances: Floats, coverage: float
 ) -> Floats:
     """Return half-widths that cover the rewards of unobserved cells, given their `variances`."""
     scores = calibration.scores()

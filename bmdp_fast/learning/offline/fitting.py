@@ -7,7 +7,9 @@ import numpy as np
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.completion.bounds import reward_bounds
 from bmdp_fast.completion.solver.cells import group_rewards
-from bmdp_fast.completion.solver.fitting import Settings, fit_unweighted
+from bmdp_fast.completion.solver.choice import fit_unweighted
+from bmdp_fast.completion.solver.factors import Family
+from bmdp_fast.completion.solver.fitting import Settings
 from bmdp_fast.completion.uncertainty.gate import learn_gate, table_priors
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.steps import Steps, first_contexts
@@ -25,14 +27,14 @@ class Completed(NamedTuple):
 
     rank: int
     noise: float
-    noise_floor: float
+    family: Family
     abstained: float
 
 
 class RewardTables:
     """Completes and gates tables of rewards, with the states' posteriors as features.
 
-    Given an `earlier` one, it takes the rank and the noise floor from there to save their search.
+    Given an `earlier` one, it takes the rank and the likelihood from there to save their search.
     """
 
     def __init__(
@@ -56,19 +58,19 @@ class RewardTables:
             shape=(shape[0] + 1, shape[1] + 1),
             rank=max((table.rank for table in self.earlier), default=None),
             robust=False,
+            family=self.earlier[len(self.done) % len(self.earlier)].family
+            if self.earlier
+            else None,
             max_iter=MAX_SWEEPS,
             n_jobs=self.n_jobs,
         )
-        floor = max((table.noise_floor for table in self.earlier), default=None)
         features = None if self.features is None else self.features.astype(np.float64)
-        model, settings = fit_unweighted(
-            cells, settings, rng, features=(features, None), noise_floor=floor
-        )
+        model, _ = fit_unweighted(cells, settings, rng, features=(features, None))
         weights = np.ones(len(drawn), np.float32)
         priors = table_priors(model, cells, weights, reward_bounds(rewards, rewards[drawn]))
         gated = learn_gate(model, cells, weights).blend(*priors)
         noise, abstained = model.noise_variance**0.5, float(gated.abstained.mean())
-        self.done.append(Completed(model.rank, noise, settings.noise_floor, abstained))
+        self.done.append(Completed(model.rank, noise, model.family, abstained))
         return gated.rewards.reshape(shape), np.square(gated.std).reshape(shape)
 
 

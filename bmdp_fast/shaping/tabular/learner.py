@@ -18,11 +18,11 @@ from bmdp_fast.completion.propensities.weights import (
     inverse_weights,
 )
 from bmdp_fast.completion.solver.cells import Cells
+from bmdp_fast.completion.solver.choice import fit_unweighted
 from bmdp_fast.completion.solver.factors import RewardModel
 from bmdp_fast.completion.solver.fitting import (
     MAX_AUTOMATIC_RANK,
     Settings,
-    fit_unweighted,
     is_robust,
     reward_scale,
 )
@@ -99,8 +99,11 @@ class TableLearner:
 
     def _blend(self, cells: Ints, counts: Floats, means: Floats) -> GatedRewards:
         assert self.model is not None
-        priors = self.model.completed.take(cells), self.model.variances.take(cells)
-        return self.model.gate.blend(*priors, counts, means)
+        completed, variances = self.model.completed.take(cells), self.model.variances.take(cells)
+        scales = None
+        if self.model.model.dispersion is not None:
+            scales = self.model.model.noise_scales(completed, *self.sides(cells))
+        return self.model.gate.blend(completed, variances, counts, means, scales)
 
     def visited(self) -> tuple[Ints, Floats]:
         """Return steps that stand for the recent ones, and their shares."""
@@ -124,6 +127,7 @@ class TableLearner:
             shape=(self.n_contexts + 1, self.n_actions + 1),
             rank=None if isinstance(rank, str) else rank,
             robust=is_robust(robust, ledger.levels) and is_robust(robust, cells.means),
+            family="gaussian" if robust is True else None,
             tol=TOLERANCE,
         )
         weighting = Weighting("self-normalized", CLIP, len(positions) / len(ledger.visits))
@@ -217,7 +221,6 @@ class Completion(NamedTuple):
 
     model: RewardModel  # Unweighted, for the next refit to start from.
     n_rewards_when_cold: int
-    noise_floor: float
     gate: Gate
     fitted: Floats
     completed: Floats
@@ -238,10 +241,13 @@ def complete_table(
     if last is not None:
         rescaled = reward_scale(cells.means)[1] / last.model.scale
         similar = last.n_rewards_when_cold <= n_rewards < COLD_GROWTH * last.n_rewards_when_cold
-        if similar and 0.5 < rescaled < 2 and last.model.robust == settings.robust:
+        if (
+            similar
+            and (last.model.dispersion is not None or 0.5 < rescaled < 2)
+            and last.model.robust == settings.robust
+        ):
             start, n_rewards = last.model, last.n_rewards_when_cold
-    floor = last.noise_floor if last and start else None
-    unweighted, used = fit_unweighted(cells, settings, rng, noise_floor=floor, start=start)
+    unweighted, _ = fit_unweighted(cells, settings, rng, start=start)
     model = weighting.apply(unweighted, cells, chances, power, settings)
     weights, bounds = weighting.weights(chances, power), reward_bounds(cells.means, cells.means)
     rows, columns = np.indices([size - 1 for size in settings.shape], dtype=np.int32).reshape(2, -1)
@@ -250,7 +256,7 @@ def complete_table(
     gate = learn_gate(model, cells, weights)
     if not all(np.isfinite(part).all() for part in (*tables, *gate)):
         raise FloatingPointError("the completion is not finite")
-    return Completion(unweighted, n_rewards, used.noise_floor, gate, *tables)
+    return Completion(unweighted, n_rewards, gate, *tables)
 
 
 def spectral_energy_rank(cells: Cells, rng: np.random.Generator) -> int:

@@ -170,3 +170,53 @@ def test_it_clones_pickles_and_warns_at_its_cap(fitted):
         clone(fitted).predict(CELLS)
     with pytest.warns(ConvergenceWarning, match="max_iter=2"):
         assert not clone(fitted).set_params(max_iter=2).fit(*compare(low_rank(), 200)).converged_
+
+
+def season(skills, n_games, *, home=0.0, league_size=None):
+    rng, size = np.random.default_rng(2), league_size or len(skills)
+    first = rng.integers(len(skills), size=n_games)
+    second = first - first % size + (first + rng.integers(1, size, n_games)) % size
+    return first, second, rng.random(n_games) < expit(skills[first] - skills[second] + home)
+
+
+SKILLS = np.random.default_rng(0).normal(size=20)
+
+
+def test_two_columns_of_items_and_the_home_ground(tmp_path):
+    first, second, won = season(SKILLS, 2000, home=0.6)
+    teams = np.array([f"team {code:02}" for code in range(20)])
+    games = pd.DataFrame({"home": teams[first], "away": teams[second]})
+    fit = PreferenceCompleter(random_state=0).fit(games["home"], games["away"], won)
+    bf.save(fit, tmp_path / "league.bmdp")
+    fit = bf.load(tmp_path / "league.bmdp")
+    assert fit.advantage_ == pytest.approx(0.6, abs=0.12)
+    assert fit.predict_proba(teams[:1], teams[:1]) == pytest.approx(expit(0.6), abs=0.03)
+    frame = fit.to_frame()
+    assert list(frame) == ["item", "reward", "low", "high", "count"]
+    np.testing.assert_array_equal(fit.predict(frame), fit.predict(teams.tolist()))
+    assert np.std(frame["reward"] - SKILLS) < 0.22
+
+
+def test_columns_of_winners_and_losers_show_no_advantage():
+    first, second, won = season(SKILLS, 1000)
+    winners, losers = np.where(won, [first, second], [second, first])
+    fit = PreferenceCompleter(random_state=0).fit(winners, losers, np.ones(1000))
+    assert fit.advantage_ == 0
+    assert np.std(fit.predict(np.arange(20)) - SKILLS) < 0.3
+
+
+def test_leagues_that_never_met_leave_their_gap_open():
+    skills = np.append(SKILLS[:10] + 0.8, SKILLS[:10] - 0.8)  # Twice the teams' deviation apart.
+    fit = PreferenceCompleter(random_state=0).fit(*season(skills, 3000, league_size=10))
+    low, high = fit.predict_interval(np.arange(20)).T
+    assert np.mean((low < skills - skills.mean()) & (skills - skills.mean() < high)) >= 0.9
+    ((one, other),) = fit.next_pairs(np.arange(20))
+    assert one // 10 != other // 10
+    assert fit.predict_proba([2], [9]) == pytest.approx(expit(skills[2] - skills[9]), abs=0.07)
+
+
+def test_items_and_cells_are_not_mixed(fitted):
+    with pytest.raises(ValueError, match="fitted on cells"):
+        fitted.predict([3, 4])
+    with pytest.raises(ValueError, match="both hold item ids"):
+        PreferenceCompleter().fit([1, 2], [(0, 1), (0, 2)], [1, 0])
