@@ -18,13 +18,12 @@ from scipy.special import ndtri, stdtrit
 
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.evaluation.decisions import Decisions, running_sums
-from bmdp_fast.evaluation.valuation import UNSEEN_OUTCOMES, Valuation
+from bmdp_fast.evaluation.valuation import SIGNIFICANT, UNSEEN_OUTCOMES, Valuation
 from bmdp_fast.planning.rewards import ReturnRange
 
 TAIL = 0.025  # The chance of missing on each side.
 MIN_EPISODES = 3  # Fewer have no spread to speak of.
 ENOUGH_EPISODES = 10  # Effective ones, below which a weighted mean says little of its own error.
-SIGNIFICANT = 2.0  # Standard errors by which estimates must differ before the steadier one yields.
 
 
 class Estimates(NamedTuple):
@@ -171,7 +170,8 @@ def _straying(decisions: Decisions, found: Valuation, extremes: ReturnRange) -> 
     before, after = found.strange & going
     if not before.any() or not (going & ~before).any():
         return np.zeros(2)
-    lingering = max(after[before].mean() - after[going & ~before].mean(), 0)
+    rate = after[going & ~before].mean()
+    lingering = max(after[before].mean() - rate - SIGNIFICANT * np.sqrt(rate / before.sum()), 0)
     leaving = np.maximum(found.visits[after & ~before], 0)
     if not leaving.sum():
         return np.zeros(2)

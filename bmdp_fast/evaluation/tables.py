@@ -13,7 +13,7 @@ from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.data.steps import Steps, tally
 from bmdp_fast.evaluation.decisions import Choices, Decisions, Policy
 from bmdp_fast.evaluation.overlap import CONTRADICTION, Habits, Overlap, find_overlap
-from bmdp_fast.evaluation.valuation import UNSEEN_OUTCOMES, Valuation
+from bmdp_fast.evaluation.valuation import SIGNIFICANT, UNSEEN_OUTCOMES, Valuation
 from bmdp_fast.models.smoothed_mdp import pooled_counts
 from bmdp_fast.planning.bellman import evaluate, step_decisions, step_values
 from bmdp_fast.planning.fits import Fit
@@ -100,9 +100,10 @@ class TableModel:
         excess = choices.agreed - means[kinds]
         others = np.bincount(contexts)[contexts] - 1
         pairs = excess * (np.bincount(contexts, excess)[contexts] - excess) / np.maximum(others, 1)
+        shown = max(pairs.sum() - SIGNIFICANT * np.linalg.norm(np.bincount(contexts, pairs)), 0)
         # One imaginary pair that is alike speaks for a log in which no context recurs.
-        covariance = (pairs.sum() + excess.var()) / (np.count_nonzero(others) + 1)
-        return float(min(max(covariance, 0) ** 0.5 / max(choices.agreed.mean(), 1e-9), 1))
+        covariance = (shown + excess.var()) / (np.count_nonzero(others) + 1)
+        return float(min(covariance**0.5 / max(choices.agreed.mean(), 1e-9), 1))
 
     def _value(self, policies: list[Array], last: Array, overlap: Overlap | None) -> Valuation:
         decisions, held = self.decisions, self.decisions.held

@@ -11,6 +11,7 @@ from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.overlap import Overlap
 from bmdp_fast.planning.rewards import ReturnRange
 
+SIGNIFICANT = 2.0  # Standard errors beyond which a difference is not put down to chance.
 UNSEEN_OUTCOMES = 2  # Agresti and Coull's imaginary observations, for 95%.
 
 

@@ -164,7 +164,7 @@ def test_a_context_that_ends_every_episode_is_terminal_and_the_whole_return_coun
     steps = [["open"] * n + ["shut"] for n in lengths], *([[1] * n for n in lengths],) * 2
     found = bf.estimate_value(pd.Series({"open": 1, "shut": 1}), bf.Episodes.from_arrays(*steps))
     assert (found.discount, found.logged_value) == (1, pytest.approx(lengths.mean()))
-    assert holds(found.interval, 5, 2)
+    assert found.value == pytest.approx(lengths.mean(), rel=0.02)
     assert "reach shut never go on" in str(found).replace("'", "")
 
 
