@@ -64,8 +64,8 @@ class Basis(NamedTuple):
 
     def times(self, coefficients: Floats, which: Ints | int) -> Floats:
         """Multiply each row by one of the rows of `coefficients`."""
-        chosen = coefficients[np.reshape(which, (-1, 1)), self.columns]
-        return np.einsum("ij,ij->i", chosen, self.values)
+        places = self.columns + coefficients.shape[1] * np.reshape(which, (-1, 1))
+        return np.einsum("ij,ij->i", coefficients.take(places), self.values)
 
     def total(self, weights: Floats, size: int) -> Floats:
         """Return the weighted sum of the rows."""

@@ -21,6 +21,7 @@ SETTINGS = {
     "deterministic": True,
     "force_col_wise": True,
     "metric": "None",
+    "bin_construct_sample_cnt": 10_000,  # Forty rows a bin. Sorting more took half of a fit.
     "lambda_l2": 1.0,  # One imaginary row in each leaf keeps a pure leaf's step finite.
 }
 
