@@ -12,6 +12,7 @@ DOCS = Path(__file__).parent
 INTEGRATIONS = ("gym", "sb3", "minari", "dask")
 RESULTS = (
     "learning.offline.learned.LearnedPolicy",
+    "learning.offline.explanation.Explanation",
     "learning.online.agent.OnlineResult",
     "planning.plans.Plan",
     "evaluation.estimates.ValueEstimate",

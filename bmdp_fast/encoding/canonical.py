@@ -21,12 +21,12 @@ from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.encoding.pairs import Pairs
 
 CHUNK = 2048  # Transitions whose features are held at a time.
-MAX_DIMENSIONS, MAX_VALUE_DIRECTIONS = 32, 4
+MAX_DIMENSIONS, MAX_VALUE_DIRECTIONS = 32, 4  # A thousand codes cannot resolve more.
 RIDGE = 1e-4  # Of each feature's variance. Single precision cannot resolve much less.
 MARGIN = 1.2  # How far above the shuffled pairs' largest eigenvalue a direction must stand.
 LOOKAHEAD = 0.95  # The discount of the rewards and endings to come.
 VALUE_LENGTH = 2  # Of one that is surely no noise, over that of all other directions together.
-VALUE_RIDGE = 1e-3
+VALUE_RIDGE = 1e-3  # Keeps the values finite along a direction that never changes.
 STANDARD_ERRORS = 3  # By which two halves must agree on a value direction.
 LEVEL = 1e-5  # The chance of taking noise for structure, for one choice of features.
 

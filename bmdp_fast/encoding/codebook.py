@@ -9,11 +9,12 @@ from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.encoding.pairs import Pairs
 from bmdp_fast.linalg.nearest import nearest_centres
 
-MIN_CODES, MAX_CODES = 32, 1024
+MIN_CODES = 32  # Spare codes cost little, since the decoder pools them.
+MAX_CODES = 1024  # `MAX_PAIRS` transitions cannot support more.
 MIN_GAIN = 0.01  # Of what is explained already. A doubling that adds less is the last.
 MIN_VISITS = 10  # Transitions per code and action, on average. Fewer cannot support a model.
 SAMPLE = 30_000  # Centres are fitted to at most this many points.
-ROUNDS = 8
+ROUNDS = 8  # Of k-means after each doubling. Codes need only be fine, not optimal.
 
 
 def drawn_in(points: Floats, radius: float) -> Floats:

@@ -19,10 +19,10 @@ from bmdp_fast._support.threads import single_threaded, spans
 from bmdp_fast.encoding.canonical import Map
 from bmdp_fast.encoding.pairs import Pairs
 
-HIDDEN, OUTPUTS, CHANNELS = 128, 32, 16
+HIDDEN, OUTPUTS, CHANNELS = 128, 32, 16  # Small enough to train on a CPU. Stored weights need them.
 GRID = 2  # Convolutions halve an image until no side is longer than this.
 POOLED = 32  # Up to this side they do so by pooling, which ignores shifts. Striding is cheaper.
-BATCH, LEARNING_RATE, WEIGHT_DECAY = 256, 2e-3, 0.1
+BATCH, LEARNING_RATE, WEIGHT_DECAY = 256, 2e-3, 0.1  # Common settings of AdamW for a small network.
 STEPS_PER_CHECK, MAX_CHECKS, PATIENCE = 100, 50, 6  # Training can start on a plateau.
 HELD_OUT = 4096  # Transitions that decide when to stop.
 

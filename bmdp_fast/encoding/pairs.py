@@ -12,7 +12,7 @@ from bmdp_fast.data.trajectories import Trajectories, steps_only
 
 MAX_PAIRS = 100_000  # More sharpen an embedding of a few hundred features very little.
 MAX_GROUPS = 32  # Rarer actions than these share one matrix of cross-covariances.
-HELD_OUT = 0.2
+HELD_OUT = 0.2  # Of the transitions. They choose the features and the number of codes.
 
 
 class Pairs(NamedTuple):

@@ -22,10 +22,10 @@ from bmdp_fast.encoding.pairs import Pairs
 
 TRIAL_PAIRS = 25_000  # Enough to rank the candidates.
 SAMPLE = 2000  # Observations that set a kernel's width and metric.
-LANDMARKS = 256
+LANDMARKS = 256  # At most, since the cost of a fit grows with their square.
 PAIRS_PER_LANDMARK = 10  # For each action. With fewer, the noise would hide the states.
-N_STRETCHES = 2
-N_TRIALS = 4 + N_STRETCHES
+N_STRETCHES = 2  # Times that the metric is learned again from the last fit.
+N_TRIALS = 4 + N_STRETCHES  # The linear map and three kernels come before those.
 
 
 class Candidate(NamedTuple):

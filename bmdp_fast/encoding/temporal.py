@@ -50,7 +50,7 @@ from bmdp_fast.tables.ids import preview
 from bmdp_fast.tables.schema import Schema
 
 FEATURES = ("auto", "linear", "kernel", "neural")
-MIN_TRANSITIONS = 20
+MIN_TRANSITIONS = 20  # Fewer leave too few to hold out.
 ACTION_BINS, MAX_ACTION_BINS = 5, 32  # For one continuous action, and for any number of them.
 
 
@@ -210,8 +210,10 @@ class TemporalEncoder(
         if sample.ndim != 2:
             self._scaling = fit_scaling(sample, rng, reduce=reduce)
             return
-        kinds = {} if schema is None else {"levels": schema.levels}
-        design = Design.fit(sample, None if schema is None else schema.categorical, **kinds)
+        categorical, levels = (
+            (None, None) if schema is None else (schema.categorical, schema.levels)
+        )
+        design = Design.fit(sample, categorical, levels=levels)
         if not design.n_outputs:
             design = Design.fit(np.eye(2, self.n_features_in_))  # Any will do, since none is used.
         table, later = design.transform(sample), log.observations[pairs.rows + 1]

@@ -20,7 +20,7 @@ RUN = 32  # Consecutive steps that count as one observation, since their errors 
 
 def constant_columns(now: Array, later: Array) -> Bools:
     """Flag the columns that no step changes. A value that goes missing is no change."""
-    return ~((now < later) | (now > later)).any(axis=0)
+    return np.count_nonzero((now < later) | (now > later), axis=0) == 0
 
 
 def telling_traits(

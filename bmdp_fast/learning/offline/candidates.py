@@ -23,7 +23,7 @@ from bmdp_fast.learning.offline.values import Rows, Transitions, fit_values
 from bmdp_fast.regression.classifier import fit_classifier
 from bmdp_fast.regression.trees import boost_means
 
-VALUES, REWARDED = "fitted values", "cloned rewarded actions"
+FLOOR, VALUES, REWARDED = "cloned behaviour", "fitted values", "cloned rewarded actions"
 TUPLES, CODES = "plan on exact rows", "plan on codes"
 
 BAD_LUCK = 0.025  # The quantile of the logged returns that stands for an episode gone wrong.

@@ -14,8 +14,6 @@ from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.planning.plans import Assessment
 
-FLOOR = "cloned behaviour"
-
 
 class Candidate(NamedTuple):
     """A policy from the whole log, and one from the same method without each fold.
@@ -53,5 +51,10 @@ def choose(judge: Judge, candidates: Sequence[Candidate]) -> Choice:
 
 
 def _borne_out(found: Assessment, risk: float) -> float:
-    modelled = found.model_based - found.logged_value
-    return (found.gain + modelled) / 2 - found.gain_error - (1 - found.reach) * risk
+    """Average the judge's estimate, its lower end, and its model's estimate, which is steadier.
+
+    Ranking by the lower end alone would seldom leave the floor, and by the estimate alone would
+    follow its luck. What importance sampling cannot follow is charged its share of the risk.
+    """
+    gains = found.gain, found.gain_interval[0], found.model_based - found.logged_value
+    return float(np.nan_to_num(sum(gains) / 3 - (1 - found.reach) * risk, nan=-np.inf))

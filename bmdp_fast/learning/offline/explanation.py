@@ -215,10 +215,14 @@ def _splittable(table: Floats, columns: list[Column]) -> tuple[Ints, Floats]:
     found: list[tuple[int, float]] = []
     for at, column in enumerate(columns):
         levels = [np.nan]
-        if column.categorical or column.kind == "boolean":
+        if _has_levels(column):
             levels = pd.Series(table[:, at]).value_counts().index[:MAX_LEVELS].tolist() or [0]
         found += [(at, level) for level in levels]
     return np.array([at for at, _ in found]), np.array([level for _, level in found], np.float64)
+
+
+def _has_levels(column: Column) -> bool:
+    return column.categorical or column.kind == "boolean"
 
 
 def _rounded(threshold: float, values: Floats) -> float:
@@ -230,9 +234,9 @@ def _rounded(threshold: float, values: Floats) -> float:
         return float(math.floor(threshold))
     first = -math.floor(math.log10(np.abs(values).max()))
     for digits in range(first, first + 16):
-        short = round(float(threshold), digits) + 0.0
-        if np.mean((values <= short) != (values <= threshold)) <= MIN_SHARE:
-            return short
+        for short in (round(threshold, digits), round(threshold - 10.0**-digits / 2, digits)):
+            if np.mean((values <= short) != (values <= threshold)) <= MIN_SHARE:
+                return float(short) + 0.0
     return float(threshold)
 
 
@@ -241,7 +245,7 @@ def _describe(tests: list[_Test], columns: list[Column]) -> str:
     for at in dict.fromkeys(test.column for test in tests):
         column, own = columns[at], [test for test in tests if test.column == at]
         passed, failed = ([t.bound for t in own if t.holds == side] for side in (True, False))
-        if column.categorical or column.kind == "boolean":
+        if _has_levels(column):
             names = [_cell(column, code) for code in passed or failed]
             denial = "" if passed else "not " if len(names) == 1 else "neither "
             parts.append(f"{column.name} is {denial}{' nor '.join(names)}")

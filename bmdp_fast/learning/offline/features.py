@@ -18,8 +18,8 @@ from bmdp_fast.learning.offline import candidates, summaries
 from bmdp_fast.learning.offline.actions import Quantities, settle_actions
 from bmdp_fast.learning.offline.actor import Actor, Encoder, Markdown
 from bmdp_fast.learning.offline.availability import Mask, as_mask, ask
-from bmdp_fast.learning.offline.candidates import CODES, REWARDED, TUPLES, VALUES, Sample
-from bmdp_fast.learning.offline.choice import FLOOR, Candidate, choose
+from bmdp_fast.learning.offline.candidates import CODES, FLOOR, REWARDED, TUPLES, VALUES, Sample
+from bmdp_fast.learning.offline.choice import Candidate, choose
 from bmdp_fast.learning.offline.experience import acting_rows, sample_of, take_steps
 from bmdp_fast.learning.offline.ids import Settings, learn_on_ids
 from bmdp_fast.learning.offline.learned import LearnedPolicy, revised_policy

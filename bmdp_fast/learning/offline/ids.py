@@ -18,7 +18,7 @@ from bmdp_fast.evaluation.estimates import with_few_terminals
 from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.evaluation.policies import from_stages
 from bmdp_fast.learning.offline import summaries
-from bmdp_fast.learning.offline.choice import FLOOR, Candidate, choose
+from bmdp_fast.learning.offline.choice import Candidate, choose
 from bmdp_fast.learning.offline.fitting import Fitter, block_model, reward_tables
 from bmdp_fast.learning.offline.learned import LearnedPolicy
 from bmdp_fast.models.dynamics import dynamics_of
@@ -38,6 +38,7 @@ from bmdp_fast.planning.support import Support
 # Shares of the pessimism. It is charged at each step of a long way to a goal, so in full it can
 # give up most of the gain, or make it seem best to stay put.
 PLANS = {"cautious plan": 1.0, "bold plan": 1 / 4, "boldest plan": 1 / 16}
+USUAL = "plan on usual actions"
 BLOCKS_ALONE = Weights(np.inf, np.inf, np.inf, 1.0)
 
 
@@ -99,8 +100,8 @@ def _learn_smoothed(
     plans = dict(islice(ending, 2 if judge.n_folds else 1)) or {next(iter(PLANS)): planned(asked)}
     name, choice = next(iter(plans)), None
     if judge.n_folds:
-        cautions[FLOOR] = asked._replace(usual_only=True)
-        plans = _distinct({FLOOR: planned(cautions[FLOOR])} | plans)
+        cautions[USUAL] = asked._replace(usual_only=True)
+        plans = _distinct({USUAL: planned(cautions[USUAL])} | plans)
         folds: dict[str, list[Policy]] = {method: [] for method in plans}
         for fold in range(judge.n_folds):
             fit = fitter.without(judge.decisions.step_folds == fold)

@@ -11,7 +11,7 @@ from bmdp_fast.decoding.description import describe_fit
 from bmdp_fast.encoding.temporal import TemporalEncoder, describe_codes
 from bmdp_fast.learning.offline.actions import Quantities
 from bmdp_fast.learning.offline.actor import Actor
-from bmdp_fast.learning.offline.choice import FLOOR, Choice
+from bmdp_fast.learning.offline.choice import Choice
 from bmdp_fast.learning.offline.fitting import RewardTables
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 from bmdp_fast.planning.plans import describe_estimate
@@ -82,7 +82,7 @@ def chosen(name: str, choice: Choice | None) -> str:
     for each in choice.table.itertuples():
         gain = describe_estimate(each.gain, (each.low, each.high))
         lines.append(f"  {each.method:25}{gain}")
-    if name == FLOOR and len(choice.table) > 1:
+    if name == choice.table.method[0] and len(choice.table) > 1:
         lines.append(
             "The log bears out nothing better, so the policy stays near the logged behaviour."
         )

@@ -16,7 +16,7 @@ A backup follows the logged episode for as long as it agrees with the policy, as
 Q(lambda), so that less rests on the basis being right at every step.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -27,14 +27,15 @@ from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.threads import spans
 from bmdp_fast.regression.trees import Trees, boost_means, join_trees, no_trees
 
-SHARED_TREES = {"n_rounds": 30, "n_leaves": 8, "rate": 0.15}
-OWN_TREES = {"n_rounds": 10, "n_leaves": 4, "rate": 0.2}
+# Small trees, since the ridge regression refits their leaves and its cost is the square of those.
+SHARED_TREES: dict[str, Any] = {"n_rounds": 30, "n_leaves": 8, "rate": 0.15}
+OWN_TREES: dict[str, Any] = {"n_rounds": 10, "n_leaves": 4, "rate": 0.2}
 SHARED_RIDGE = 20.0  # In steps. More leaves part of the value to the actions' own terms.
-OWN_RIDGES = np.geomspace(10, 1e5, 13)
+OWN_RIDGES = np.geomspace(10, 1e5, 13)  # From a light penalty to one that leaves nothing.
 CONSTANT = 10.0  # The constant term, which is large so that the ridges hardly shrink it.
 LEEWAY = 0.1  # A step with less chance of another action would count for under a hundredth.
-TRACE = 0.7  # The lambda of Q(lambda).
-MAX_BACKUPS = 100
+TRACE = 0.7  # The lambda of Q(lambda). Less loses long tasks, and more adds noise.
+MAX_BACKUPS = 100  # With the trace, they see a few hundred steps ahead.
 # The values look at most this many of the log's mean times to an ending ahead, within these limits.
 # Further out every safe action looks alike, and the backups do not settle.
 LIFETIMES, LOOK_AHEAD = 3, (30, 1000)
@@ -234,7 +235,7 @@ class _Backups:
         self.agreed = np.append((choices[steps.rows] == steps.actions)[1:], False)
         self.agreed[:-1] &= np.diff(steps.rows) == 1
         self.one_step = steps.rewards + self.onward * self.values[steps.rows + 1]
-        return taken
+        return taken.clip(*self._bounds(span))
 
     def settle(self, basis: _Basis, most: int) -> list[tuple[Floats, Floats]]:
         """Back up until the values settle, and return the weights of the one stage."""

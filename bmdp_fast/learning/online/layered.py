@@ -9,9 +9,9 @@ from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, be
 from bmdp_fast.learning.online.record import EpisodeBuffer, grown
 from bmdp_fast.linalg.nearest import nearest_centres
 
-MAX_ROUNDS = 1000
+MAX_ROUNDS = 1000  # Each round plans every step anew, so a large budget plays longer rounds.
 SAMPLE = 1024  # Observations in a test of one step's codes, shared evenly among the cells.
-MIN_PER_CELL = 32
+MIN_PER_CELL = 32  # Fewer cannot show that a cell hides two states.
 GROWTH = 1.5  # Of the tries of any cell, after which the codes on both sides are tested again.
 
 

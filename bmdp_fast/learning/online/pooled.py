@@ -24,9 +24,9 @@ from bmdp_fast.regression.shrinkage import shrink_means
 
 ROUND = 0.03  # Of the episodes so far, played between two plans.
 GROWTH = 1.2  # Of the log, after which the states are found again. Codes wait twice as long.
-REWARD_LEVELS = 8
+REWARD_LEVELS = 8  # Quantiles by which the decoder tells rewards apart. Each takes a state.
 TOLERANCE = 1e-4  # Of the best possible return. Value iteration stops at smaller changes.
-MAX_SWEEPS = 300
+MAX_SWEEPS = 300  # In one round. The next goes on from its values.
 
 
 class PooledExplorer:
