@@ -100,16 +100,19 @@ def boost_means(
     rate: float = 0.2,
     min_leaf: int = 20,
     min_bin: int = 3,
+    min_gain: float = 0.0,
 ) -> Trees:
     """Fit the mean of `targets`. The `held` rows are not fitted, and choose when to stop.
 
-    A column is split only between bins of at least `min_bin` rows.
+    A column is split only between bins of at least `min_bin` rows, and where that lowers the
+    weighted sum of the squared errors by `min_gain`.
     """
     fitted = slice(None) if held is None else ~held
     centre = np.average(targets[fitted], weights=None if weights is None else weights[fitted])
     scale = np.std(targets) or 1.0  # LightGBM keeps its targets in single precision.
     settings = {"objective": "l2", "boost_from_average": False, "min_data_in_bin": min_bin}
     settings |= {"num_leaves": n_leaves, "learning_rate": rate, "min_data_in_leaf": min_leaf}
+    settings |= {"min_gain_to_split": min_gain / scale**2}
     data = {"label": (targets - centre) / scale, "weight": weights}
     trees = _boost(rows, categorical, data, held, settings, n_rounds)
     return trees._replace(base=np.array([centre]), values=trees.values * scale)

@@ -14,7 +14,7 @@ from bmdp_fast.learning.offline.values import FittedValues
 from bmdp_fast.regression.classifier import Classifier
 
 RARE = 0.01  # Of the commonest action's chance. Nothing is known of an action below it.
-TERMS = 100  # About how many terms of its own an action's steps must pay for.
+TERMS = 40  # About how many terms of its own an action's steps must pay for.
 BATCH = 2**15  # Rows times actions that are scored at a time.
 
 Encoder = TemporalEncoder | TupleEncoder

@@ -199,7 +199,7 @@ def explain_table(
         )
         found = [r for child, side, test in sides for r in grow(child, mask & side, [*tests, test])]
         gain = sum(hits(own) for _, own in found) - hits(mask)
-        return found if gain > MIN_SHARE / 2 * len(table) else [(tests, mask)]
+        return found if gain > MIN_SHARE / 2 * len(table) * (len(found) - 1) else [(tests, mask)]
 
     found = grow(0, np.ones(len(table), bool), [])
     rules = outcomes.table([(_describe(tests, columns), mask) for tests, mask in found])
@@ -246,6 +246,8 @@ def _describe(tests: list[_Test], columns: list[Column]) -> str:
         column, own = columns[at], [test for test in tests if test.column == at]
         passed, failed = ([t.bound for t in own if t.holds == side] for side in (True, False))
         if _has_levels(column):
+            if not passed and len(column.levels) in (0, 2) and not own[-1].missing:
+                passed = [1 - failed[0]]
             names = [_cell(column, code) for code in passed or failed]
             denial = "" if passed else "not " if len(names) == 1 else "neither "
             parts.append(f"{column.name} is {denial}{' nor '.join(names)}")

@@ -61,8 +61,13 @@ def features(
         )
     if blank := _blank_columns(log):
         lines.append(f"Columns that never vary, and so are not used: {blank}.")
-    if encoder.has_structure_ and (actor.values or (actor.plan and actor.plan.encoder is encoder)):
+    if actor.plan is not None and actor.plan.encoder is encoder:
         lines.append(describe_codes(encoder))
+    elif actor.values is not None and encoder.has_structure_:
+        size = encoder.centers_.shape[1]
+        lines.append(
+            f"Encoder: adds {size} learned directions ({encoder.features_}) to the columns."
+        )
     return "\n".join([*lines, chosen(name, choice)])
 
 

@@ -30,6 +30,8 @@ from bmdp_fast.regression.trees import Trees, boost_means, join_trees, no_trees
 # Small trees, since the ridge regression refits their leaves and its cost is the square of those.
 SHARED_TREES: dict[str, Any] = {"n_rounds": 30, "n_leaves": 8, "rate": 0.15}
 OWN_TREES: dict[str, Any] = {"n_rounds": 10, "n_leaves": 4, "rate": 0.2}
+# What a split must explain, in variances of a step: about what the best of many idle ones does.
+MIN_GAIN = 10.0
 SHARED_RIDGE = 20.0  # In steps. More leaves part of the value to the actions' own terms.
 OWN_RIDGES = np.geomspace(10, 1e5, 13)  # From a light penalty to one that leaves nothing.
 CONSTANT = 10.0  # The constant term, which is large so that the ridges hardly shrink it.
@@ -277,13 +279,16 @@ def fit_values(
     leeway, coded = 1 - rows.chances[steps.rows, steps.actions], rows.categorical
 
     def grow(*, own_trees: bool) -> _Basis:
-        shared = boost_means(columns, backups.one_step, coded, **SHARED_TREES)
-        gaps = (backups.one_step - shared.predict(columns)[:, 0]) / np.maximum(leeway, LEEWAY)
+        least = MIN_GAIN * backups.deviation**2
+        shared = boost_means(columns, backups.one_step, coded, min_gain=least, **SHARED_TREES)
+        misses = backups.one_step - shared.predict(columns)[:, 0]
+        gaps = misses / np.maximum(leeway, LEEWAY)
         own = [no_trees(columns.shape[1])] * rows.chances.shape[1]
         for action in np.unique(steps.actions[leeway > LEEWAY]) if own_trees else []:
             at = (steps.actions == action) & (leeway > LEEWAY)
+            weights, least = leeway[at] ** 2, MIN_GAIN * np.square(misses[at]).mean()
             own[action] = boost_means(
-                columns[at], gaps[at], coded, weights=leeway[at] ** 2, **OWN_TREES
+                columns[at], gaps[at], coded, weights=weights, min_gain=least, **OWN_TREES
             )
         return _Basis(rows, steps, shared, own)
 

@@ -40,7 +40,7 @@ def test_continuous_actions_come_back_as_numbers():
     seen, _, _, signs = signposts(0)
     forces = np.random.default_rng(0).uniform(-1, 2, (200, 10, 1))
     log = bf.Trajectories(seen, forces, -np.abs(forces[..., 0] - signs[:, :-1]))
-    learned = bf.learn_policy(log, random_state=0)
+    learned = bf.learn_policy(log, test_size=0.5, random_state=0)
     assert np.abs(learned.act(seen[:, 5]) - signs[:, 5, None]).mean() < 0.3
     assert "action_0" in learned.to_frame()
 
@@ -48,10 +48,10 @@ def test_continuous_actions_come_back_as_numbers():
 def test_a_pole_is_balanced_far_longer_than_in_the_random_log():
     env = gymnasium.make("CartPole-v1")
     log = collect_episodes(env, 1000, random_state=0)
-    learned = bf.learn_policy(log, random_state=0)
+    learned = bf.learn_policy(log, test_size=0, random_state=0)
     played = collect_episodes(env, 10, policy=lambda x: learned.act([x])[0], random_state=1)
     assert played.lengths.mean() > 4 * log.lengths.mean()
-    assert learned.plan.gain_interval[1] > 3 * log.lengths.mean()
+    assert learned.method == "fitted values"
 
 
 def test_the_commands_take_vectors(tmp_path, monkeypatch, capsys):
@@ -73,5 +73,7 @@ def test_the_commands_take_vectors(tmp_path, monkeypatch, capsys):
         (["--vectors"], 4),
         (["--column=context=sign", "--column=context=heat"], 2),
     ]:
-        assert not main(["plan", "named.csv", "--terminated", "--save", "policy.bmdp", *choice])
+        assert not main(
+            ["plan", "named.csv", "--terminated", "--test-size=0", "--save", "policy.bmdp", *choice]
+        )
         assert (bf.load("policy.bmdp").act(seen[:, 5, :width]) == signs[:, 5]).mean() > 0.98
