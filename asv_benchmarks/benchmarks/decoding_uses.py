@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 import bmdp_fast as bf
-from bmdp_fast.decoding.decoder import fit_states
+from bmdp_fast.decoding.core import fit_states
 
 from .decoding import fit, warm_up
 from .decoding_logs import blocks, real_like

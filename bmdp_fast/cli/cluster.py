@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING
 from bmdp_fast.cli.logs import log_options
 
 if TYPE_CHECKING:
-    from bmdp_fast.decoding.decoder import LatentStateDecoder
+    from bmdp_fast.decoding.core import Decoder
 
 
-def decode_on_cluster(
-    wanted: "LatentStateDecoder", args: argparse.Namespace
-) -> "LatentStateDecoder":
+def decode_on_cluster(wanted: "Decoder", args: argparse.Namespace) -> "Decoder":
     """Return a decoder fitted on the cluster, with the parameters of the unfitted `wanted`."""
     from bmdp_fast._support.extras import require
     from bmdp_fast.integrations.dask import decode

@@ -38,15 +38,16 @@ def run(args: argparse.Namespace) -> None:
     """Decode, write the labels and print a summary."""
     import bmdp_fast as bf
     from bmdp_fast.decoding.check import format_scores
+    from bmdp_fast.decoding.core import Decoder
     from bmdp_fast.decoding.description import format_states
-    from bmdp_fast.encoding.temporal import describe_encoder
     from bmdp_fast.io.readers import read_feature_table
     from bmdp_fast.io.writers import write_table
 
     if args.plot and args.no_check:
         raise ValueError("--plot draws the model check, so leave out --no-check.")
     features = args.context_features
-    decoder = bf.LatentStateDecoder(
+    # Importing scikit-learn takes longer than most fits, and only a stored decoder needs it.
+    decoder = (bf.LatentStateDecoder if args.save else Decoder)(
         args.states,
         context_features=features and read_feature_table(features, encoding=args.encoding),
         method=args.method,
@@ -61,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     log, sources = (None, None) if args.scheduler else read_log_counts(args)
     encoder = None
     if isinstance(log, bf.Trajectories):
+        from bmdp_fast.encoding.temporal import describe_encoder
+
         if features:
             raise ValueError(f"--context-features needs ids, but {args.log} is read as vectors.")
         encoder = bf.TemporalEncoder(progress=args.progress, random_state=args.seed).fit(log)

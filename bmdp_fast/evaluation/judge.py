@@ -16,7 +16,8 @@ from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.steps import first_contexts
 from bmdp_fast.data.trajectories import Trajectories
-from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
+from bmdp_fast.decoding.core import fit_states
+from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.evaluation import estimators
 from bmdp_fast.evaluation.decisions import TEST_SIZE, Decisions, Policy
 from bmdp_fast.evaluation.estimators import Estimates

@@ -1,8 +1,7 @@
 """How a log was made: its policy, what it reveals, and the states that its actions tell apart."""
 
 import numpy as np
-from scipy.special import gammaln
-from scipy.stats import nbinom
+from scipy.special import gammaln, xlogy
 
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.data.steps import Steps, tally
@@ -54,7 +53,9 @@ def reveal_odds(model: SmoothedMDP, steps: Steps) -> Floats | None:
     cells = np.flatnonzero(expected)
     cells = cells[:: len(cells) // MAX_TUNING + 1]
     counts, means = shown.ravel()[cells], np.ravel(expected * by_action)[cells]
-    fits = [nbinom.logpmf(counts, size, size / (size + means)).sum() for size in STRENGTHS[::-1]]
+    size = STRENGTHS[::-1, None]
+    ways = gammaln(counts + size) - gammaln(size)  # A negative binomial, but for a constant.
+    fits = (ways + xlogy(counts, means / (size + means)) - size * np.log1p(means / size)).sum(1)
     strength = STRENGTHS[::-1][np.argmax(fits)]
     odds = by_action * (shown + strength) / (expected * by_action + strength)
     return np.where((shown == 0) & (odds < AVOIDED), 0, odds)

@@ -3,7 +3,7 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 import bmdp_fast as bf
-from bmdp_fast.decoding.decoder import fit_states
+from bmdp_fast.decoding.core import fit_states
 from bmdp_fast.decoding.matching import overlaps
 from bmdp_fast.decoding.search.loop import Search
 

@@ -13,7 +13,8 @@ from bmdp_fast._support.extras import require
 from bmdp_fast._support.seeds import Seed
 from bmdp_fast.data.counts import Entries
 from bmdp_fast.data.edges import check_size
-from bmdp_fast.decoding.decoder import LatentStateDecoder, check_parameters
+from bmdp_fast.decoding.core import check_parameters
+from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.decoding.graphs.sharded import ShardedGraph
 from bmdp_fast.decoding.lingering import unexplained_repeats
 from bmdp_fast.integrations.dask import pieces, reading

@@ -11,7 +11,8 @@ from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.episodes import Episodes, endings_of, ends_anywhere
 from bmdp_fast.data.splitting import split_pieces
 from bmdp_fast.data.steps import steps_of
-from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
+from bmdp_fast.decoding.core import fit_states
+from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.evaluation.checked_plans import plan
 from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.estimates import with_few_terminals

@@ -16,7 +16,8 @@ from bmdp_fast._support.arguments import check_integer, check_number
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import Seed, as_generator, draw_seed
 from bmdp_fast.data.episodes import Episodes, revised
-from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
+from bmdp_fast.decoding.core import fit_states
+from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.theory import exploration_policy
 

@@ -12,7 +12,8 @@ from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.data.counts import counts_from_codes
 from bmdp_fast.data.steps import Steps, first_contexts, steps_of, tally
-from bmdp_fast.decoding.decoder import LatentStateDecoder, fit_states
+from bmdp_fast.decoding.core import fit_states
+from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.encoding.codebook import MAX_CODES
 from bmdp_fast.encoding.temporal import MIN_TRANSITIONS, TemporalEncoder, fit_encoder
 from bmdp_fast.learning.online.optimism import OptimisticValues, add_bonuses, best_possible
