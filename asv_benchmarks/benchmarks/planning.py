@@ -1,5 +1,7 @@
 """Planning, the multigrid solve, and the regret of learned policies."""
 
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from scipy.sparse.linalg import spsolve
 
 import bmdp_fast as bf
 
-from .sizing import best_time, sizes
+from .sizing import best_time, cpu_time, sizes
 
 HORIZON = 20
 
@@ -39,6 +41,56 @@ class BlockPlanning:
 
     def time_evaluate_stochastic(self, n_contexts: int) -> None:
         bf.evaluate_policy(self.model, None, self.rewards, horizon=100)
+
+
+def sparse_table(kind: str, side: int) -> list[sp.csr_array]:
+    """Return four actions on side**2 contexts: to five random ones, or along a slippery grid."""
+    rng, n = np.random.default_rng(0), side**2
+    if kind == "random":
+        indptr = np.arange(0, 5 * n + 1, 5)
+        chances, targets = rng.dirichlet(np.ones(5), (4, n)), rng.integers(n, size=(4, 5 * n))
+        rows = zip(chances.reshape(4, -1), targets, strict=True)
+        return [sp.csr_array((*row, indptr), shape=(n, n)) for row in rows]
+    same = sp.eye_array(side, format="csr")
+    shifts = [same[np.clip(np.arange(side) + move, 0, side - 1)] for move in (-1, 1)]
+    moves = [sp.kron(*pair) for shift in shifts for pair in ((shift, same), (same, shift))]
+    return [sp.csr_array(0.8 * move + 0.05 * sum(moves)) for move in moves]
+
+
+class SparsePlanning:
+    """A discounted plan on a table of side**2 contexts, with uniform random rewards."""
+
+    params = (sizes(("random", 100), ("random", 300), ("grid", 200)), sizes(0.99, 0.999))
+    param_names = ("table", "discount")
+    timeout = 600
+
+    def setup(self, table: tuple[str, int], discount: float) -> None:
+        self.matrices = sparse_table(*table)
+        self.model = bf.TabularMDP(self.matrices)
+        self.rewards = np.random.default_rng(1).random((self.model.n_contexts, 4))
+        self.values = bf.plan(self.model, self.rewards, discount=discount).values
+
+    def time_plan(self, table: tuple[str, int], discount: float) -> None:
+        bf.plan(self.model, self.rewards, discount=discount)
+
+    def track_error(self, table: tuple[str, int], discount: float) -> float:
+        """The most by which one more backup moves a value, with rounding left out."""
+        later = np.column_stack([matrix @ self.values for matrix in self.matrices])
+        residual = np.abs((self.rewards + discount * later).max(axis=1) - self.values).max()
+        return max(float(residual), 1e-8)
+
+    def track_speed_over_quantecon(self, table: tuple[str, int], discount: float) -> float:
+        """Its modified policy iteration, which is its fastest method here, stops at 1e-6."""
+        if find_spec("quantecon") is None:
+            return np.nan
+        from quantecon.markov import DiscreteDP
+
+        contexts, actions = np.divmod(np.arange(self.rewards.size), 4)
+        rows = sp.csr_matrix(sp.vstack(self.matrices))[actions * len(self.rewards) + contexts]
+        peer = DiscreteDP(self.rewards.ravel(), rows, discount, contexts, actions)
+        solve = partial(peer.solve, "mpi", epsilon=1e-6, max_iter=10**5)
+        np.testing.assert_allclose(solve().v, self.values, atol=1e-5)
+        return cpu_time(solve) / cpu_time(lambda: self.time_plan(table, discount))
 
 
 class GridWalk:

@@ -1,8 +1,10 @@
-"""One Bellman backup.
+"""One Bellman backup, and taking and sweeping the chain that a policy makes of a table.
 
 `ahead` [g, a] is the value of what follows action a in any context of group g: a latent state in a
 Block MDP, a single context in a tabular one.
 """
+
+import numpy as np
 
 from bmdp_fast._kernels.jit import lean_kernel
 from bmdp_fast._kernels.types import Floats, Ints
@@ -45,3 +47,38 @@ def back_up_chances(
         for action in range(len(own)):
             total += chances[context, action] * (own[action] + later[action])
         values[context] = total
+
+
+@lean_kernel
+def take_rows(
+    indptr: Ints,
+    indices: Ints,
+    data: Floats,
+    rows: Ints,
+    weights: Floats,
+    taken_indices: Ints,
+    taken_data: Floats,
+) -> None:
+    """Copy the given rows of a CSR matrix end to end, each times its weight."""
+    filled, one = np.uint64(0), np.uint64(1)  # Unsigned indices need no test for negative ones.
+    for place in range(len(rows)):
+        weight = weights[place]
+        for entry in range(np.uint64(indptr[rows[place]]), np.uint64(indptr[rows[place] + 1])):
+            taken_indices[filled] = indices[entry]
+            taken_data[filled] = weight * data[entry]
+            filled += one
+
+
+@lean_kernel
+def sweep_chain(
+    indptr: Ints, indices: Ints, data: Floats, gains: Floats, values: Floats, moved: Floats
+) -> float:
+    """Fill in ``gains + chain @ values`` for a CSR chain, and return the span of the change."""
+    least, most = np.inf, -np.inf
+    for row in range(len(gains)):
+        total = gains[row]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            total += data[entry] * values[np.uint64(indices[entry])]
+        moved[row] = total
+        least, most = min(least, total - values[row]), max(most, total - values[row])
+    return most - least

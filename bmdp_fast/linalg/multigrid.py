@@ -1,9 +1,9 @@
 """Solving ``(I - Q) x = b`` for a sparse, substochastic Q or its transpose.
 
-Plain GMRES is quickest on a chain that mixes fast, and stalls on one that does not, where
-algebraic multigrid is the cure. So GMRES runs for as long as it makes headway, then with a
-Ruge-Stuben preconditioner, and last comes a sparse factorisation. Only the true residual is
-believed.
+Methods are tried from the cheapest to set up to the surest, each for as long as it makes headway.
+Sweeps of ``x = b + Q x`` are quickest on a chain that mixes fast, and BiCGSTAB on one that mixes
+slowly. Where that stalls too, GMRES runs with a Ruge-Stuben preconditioner, and last comes a sparse
+factorisation. Only the true residual is believed.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.linalg import LinearOperator, gmres, splu
+from scipy.sparse.linalg import LinearOperator, bicgstab, gmres, splu
 
 from bmdp_fast._kernels.types import Floats
 
@@ -19,10 +19,13 @@ DENSE_SIDE = 200  # Up to here a dense solve costs less than setting up a sparse
 DIRECT_SIDE = 2500  # Up to here a factorisation is cheap, however much it fills in.
 TOLERANCE = 1e-10  # Relative residual: six digits are left at a discount of 0.9999.
 ROUNDING = 8 * np.finfo(np.float64).eps  # The residual that rounding leaves, relative to x.
-STALLED = 0.5  # A method that leaves more of the residual after a cycle has stalled.
+STALLED = 0.5  # GMRES has stalled if a cycle leaves more of the residual.
+BRISK = 0.1  # The same for the cheap methods. Ten of their cycles cost about as much as multigrid.
+SWEEPS, STEPS = 6, 60  # In a cycle of sweeps, and in one of BiCGSTAB.
 MAX_CYCLES = 200  # Only a backstop, since each cycle that goes on has halved the residual.
 
 Operator = Callable[[Floats], Floats]
+Cycle = Callable[[Floats, float], Floats]  # From a residual and its target to a correction.
 
 
 class ChainSolution(NamedTuple):
@@ -45,38 +48,32 @@ def solve_chain(
     n, scale = len(rhs), np.abs(rhs).max(initial=0)
     if not scale:
         return ChainSolution(np.zeros(n), "dense")
-    system = sp.csr_array(sp.eye_array(n, format="csr") - chain)
 
-    def multiply(vector: Floats) -> Floats:
-        return system @ vector if low_rank is None else system @ vector - low_rank(vector)
+    def advance(vector: Floats) -> Floats:
+        return chain @ vector if low_rank is None else chain @ vector + low_rank(vector)
 
     if n <= DENSE_SIDE:
-        return ChainSolution(np.linalg.solve(multiply(np.eye(n)), rhs), "dense")
+        return ChainSolution(np.linalg.solve(np.eye(n) - advance(np.eye(n)), rhs), "dense")
 
     rhs = rhs / scale
     values = np.zeros(n) if guess is None else guess / scale
-    residual = rhs - multiply(values)
+    residual = rhs - values + advance(values)
 
     def target() -> float:
         return float(TOLERANCE * np.linalg.norm(rhs) + ROUNDING * np.linalg.norm(values))
 
-    for name, restart, precondition in _methods(system):
-        # Preconditioning on the right makes GMRES minimise the true residual.
-        operator = LinearOperator(
-            (n, n), lambda vector, inverse=precondition: multiply(inverse(vector)), dtype=float
-        )
+    for name, cycle, headway in _methods(chain, advance):
         for _ in range(MAX_CYCLES):
             before = np.linalg.norm(residual)
             if before <= target():
                 break
             with np.errstate(all="ignore"):
-                step = gmres(operator, residual, rtol=0, atol=target(), restart=restart, maxiter=1)
-                moved = values + precondition(step[0])
-                left = rhs - multiply(moved)
+                moved = values + cycle(residual, target())
+                left = rhs - moved + advance(moved)
                 after = np.linalg.norm(left)
             if after < before:
                 values, residual = moved, left
-            if not after < STALLED * before:
+            if not after < headway * before:
                 break
         if np.linalg.norm(residual) <= target():
             return ChainSolution(values * scale, name)
@@ -86,15 +83,42 @@ def solve_chain(
     )
 
 
-def _methods(system: Any) -> Iterator[tuple[str, int, Operator]]:
-    """Yield each method's name, cycle length and preconditioner, built only when it is reached."""
-    yield "gmres", 8, lambda vector: vector
-    if system.shape[0] > DIRECT_SIDE and system.nnz < 2**31:
+def _methods(chain: Any, advance: Operator) -> Iterator[tuple[str, Cycle, float]]:
+    """Yield each method, built only when it is reached, and the headway that it must make."""
+    n = chain.shape[0]
+    leak = 1 - advance(np.ones(n))
+
+    def sweeps(residual: Floats, _: float) -> Floats:
+        step = np.zeros(n)
+        for _ in range(SWEEPS):
+            step += residual
+            residual = advance(residual)
+        # What is the same everywhere fades only with the discount, so it is removed at once.
+        return step + (residual @ leak) / (leak @ leak)
+
+    def operator(inverse: Operator) -> LinearOperator:
+        """Precondition on the right, which leaves the residual the true one."""
+        return LinearOperator((n, n), lambda v: (x := inverse(v)) - advance(x), dtype=float)
+
+    def biconjugate(residual: Floats, target: float) -> Floats:
+        size = np.linalg.norm(residual)  # SciPy's test for a breakdown is not relative.
+        step, _ = bicgstab(operator(np.asarray), residual / size, rtol=target / size, maxiter=STEPS)
+        return size * step
+
+    def minimal(restart: int, inverse: Operator) -> Cycle:
+        return lambda residual, target: inverse(
+            gmres(operator(inverse), residual, rtol=0, atol=target, restart=restart, maxiter=1)[0]
+        )
+
+    yield "sweeps", sweeps, BRISK
+    yield "bicgstab", biconjugate, BRISK
+    system = sp.csr_array(sp.eye_array(n, format="csr") - chain)
+    if n > DIRECT_SIDE and system.nnz < 2**31:
         if not _is_local(system):
             # Coarse grids and factors of a well-connected graph fill in, so try harder first.
-            yield "gmres", 60, lambda vector: vector
-        yield "multigrid", 20, _multigrid(system)
-    yield "direct", 60, splu(sp.csc_array(system)).solve
+            yield "gmres", minimal(60, np.asarray), STALLED
+        yield "multigrid", minimal(20, _multigrid(system)), STALLED
+    yield "direct", minimal(60, splu(sp.csc_array(system)).solve), STALLED
 
 
 def _is_local(system: Any, n_probes: int = 8) -> bool:

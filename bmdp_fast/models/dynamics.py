@@ -12,10 +12,11 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
+from bmdp_fast._kernels.planning import take_rows
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._support.frozen import read_only
 from bmdp_fast.data.labelled import terminals_of
-from bmdp_fast.linalg.multigrid import solve_chain
+from bmdp_fast.linalg.multigrid import Operator, solve_chain
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.models.occupancy import chances, going_totals, next_states, state_chain
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
@@ -144,10 +145,11 @@ class SparseDynamics(Dynamics):
 
     def ahead(self, values: Floats) -> Floats:
         own, context, lifted, spare = self.shares
-        means = np.zeros(spare.shape)
-        if own is not None:
+        if own is None:
+            means = np.zeros(spare.shape)
+        else:
             sums = (self.table @ values).reshape(spare.shape)
-            means += own * sums
+            means = own * sums
             if context is not None:
                 means += context * sums.sum(axis=1, keepdims=True)
         if self.backed:
@@ -177,13 +179,30 @@ class SparseDynamics(Dynamics):
         weights = chances(stage, own.shape[1]) * own + select(context, stage)[:, None]
         return self._pick(weights, np.broadcast_to(1.0, own.shape))
 
-    def chain(self, stage: Array) -> sp.csr_array:
-        """Return the part [x, y] of a policy's chain that comes from the table."""
-        weights = self._table_weights(stage)
-        return sp.csr_array((self.n_groups,) * 2) if weights is None else weights @ self.table
+    def chain(self, stage: Array, discount: float = 1.0) -> sp.csr_array:
+        """Return the part [x, y] of a policy's discounted chain that comes from the table."""
+        own, table, shape = self.shares.own, self.table, (self.n_groups,) * 2
+        if own is None:
+            return sp.csr_array(shape)
+        if stage.ndim > 1 or self.shares.context is not None:
+            return discount * (self._table_weights(stage) @ table)
+        rows = np.arange(0, own.size, own.shape[1]) + stage
+        indptr = np.zeros(len(rows) + 1, table.indptr.dtype)
+        np.cumsum(table.indptr[1:].take(rows) - table.indptr.take(rows), out=indptr[1:])
+        indices, data = np.empty(indptr[-1], table.indices.dtype), np.empty(indptr[-1])
+        arrays = map(read_only, (table.indptr, table.indices, table.data))
+        take_rows(*arrays, rows, discount * own.take(rows), indices, data)
+        return sp.csr_array((data, indices, indptr), shape=shape)
+
+    def through_states(self, stage: Array, discount: float) -> Operator | None:
+        """Return the map that the rest of that chain makes of values, if there is a rest."""
+        if not self.backed:
+            return None
+        onward = discount * self.to_states(stage)
+        return lambda values: onward @ (self.emissions @ values)
 
     def to_states(self, stage: Array) -> LinearOperator:
-        """Return the rest of that chain, as far as the next state: [x, t]."""
+        """Return the rest of a policy's chain, as far as the next state: [x, t]."""
         spared = self._pick(self.shares.spare, stage, self.decoding)
         if spared.shape[0] < spared.shape[1]:  # The product is smaller than the blocks.
             operator = aslinearoperator(spared @ self.blocks)
@@ -199,18 +218,13 @@ class SparseDynamics(Dynamics):
         return moved if weights is None else moved + masses @ weights @ self.table
 
     def solve(self, stage: Array, gains: Floats, discount: float, guess: Floats | None) -> Floats:
-        chain = discount * self.chain(stage)
-        if not self.backed:
-            return solve_chain(chain, gains, guess=guess).values
-        onward = discount * self.to_states(stage)
-        return solve_chain(
-            chain, gains, low_rank=lambda values: onward @ (self.emissions @ values), guess=guess
-        ).values
+        chain, rest = self.chain(stage, discount), self.through_states(stage, discount)
+        return solve_chain(chain, gains, low_rank=rest, guess=guess).values
 
     def visits(self, stage: Array, discount: float) -> Floats:
         onward = discount * self.to_states(stage).H
         found = solve_chain(
-            discount * self.chain(stage).T,
+            self.chain(stage, discount).T,
             self.model.initial,
             low_rank=lambda masses: self.emissions.T @ (onward @ masses),
         )
@@ -220,6 +234,8 @@ class SparseDynamics(Dynamics):
 def select(table: Array, stage: Array) -> Array:
     """Return the entry of each row of `table` [x, a] that a policy picks, or their mean."""
     if stage.ndim == 1:
+        if table.flags.c_contiguous:  # One index is thrice as quick as two.
+            return table.take(np.arange(0, table.size, table.shape[1]) + stage)
         return table[np.arange(len(stage)), stage]
     return np.einsum("xa,xa->x", table, stage)
 

@@ -10,17 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.planning import back_up_best, back_up_chances, back_up_choices
+from bmdp_fast._kernels.planning import back_up_best, back_up_chances, back_up_choices, sweep_chain
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast._support.arguments import warn_not_converged
 from bmdp_fast._support.frozen import read_only
-from bmdp_fast.models.dynamics import Dynamics, select
+from bmdp_fast.linalg.multigrid import DENSE_SIDE
+from bmdp_fast.models.dynamics import Dynamics, SparseDynamics, select
 from bmdp_fast.models.occupancy import chances
 from bmdp_fast.planning.objective import Objective
 
 MAX_ENTRIES = 2**32  # Of a policy [h, x]: 16 GiB.
 MAX_ITERATIONS = 1000
-MAX_SWEEPS = 256
+MAX_SWEEPS = 256  # Of value iteration between two solves, which then cost about the same.
+ROUGH_ROUNDS = 60  # Policies that are only swept, before any is solved for.
+ROUGH_SWEEPS = 64  # At most, for each of them.
+ROUGH_SHARE = 0.05  # They stop sooner once the span of the change has shrunk to this share.
 TIE = 1e-12  # A smaller gain, relative to the values, is rounding.
 PATIENCE = 1e6  # Steps after which an episode counts as endless.
 DIVERGED = 1e3  # Times the largest reward. Episodes of `PATIENCE` steps move by that much.
@@ -93,11 +97,22 @@ def _policy_iteration(
         best[dynamics.terminal] = choices[dynamics.terminal] = 0
         return choices, best, ahead
 
-    choices, best, _ = improve(guess)
-    for iteration in range(1, MAX_ITERATIONS + 1):
-        policy = choices
+    def gains_of(policy: Ints) -> Floats:
         gains = select(rewards, policy)
         gains[dynamics.terminal] = 0
+        return gains
+
+    choices, best, _ = improve(guess)
+    if isinstance(dynamics, SparseDynamics) and len(groups) > DENSE_SIDE:
+        # Modified policy iteration comes close to the optimum for less than one exact solve.
+        for _ in range(ROUGH_ROUNDS):
+            policy = choices
+            values = _sweep(dynamics, policy, gains_of(policy), discount, best)
+            choices, best, _ = improve(values)
+            if np.array_equal(choices, policy):
+                break
+    for iteration in range(1, MAX_ITERATIONS + 1):
+        policy, gains = choices, gains_of(choices)
         values = dynamics.solve(policy, gains, discount, best)
         values[dynamics.terminal] = 0
         choices, best, ahead = improve(values)
@@ -115,6 +130,22 @@ def _policy_iteration(
         "Lower the discount."
     )
     return Optimum(policy, values, MAX_ITERATIONS, False)
+
+
+def _sweep(
+    dynamics: SparseDynamics, policy: Ints, gains: Floats, discount: float, values: Floats
+) -> Floats:
+    """Move `values` towards a policy's own. What they all lack alike bears on no choice."""
+    chain, rest = dynamics.chain(policy, discount), dynamics.through_states(policy, discount)
+    moved, enough = np.empty(len(values)), None
+    for _ in range(ROUGH_SWEEPS):
+        paid = gains if rest is None else gains + rest(values)
+        span = sweep_chain(chain.indptr, chain.indices, chain.data, paid, values, moved)
+        values, moved = moved, values
+        enough = ROUGH_SHARE * span if enough is None else enough
+        if span <= enough:
+            break
+    return values
 
 
 def evaluate(dynamics: Dynamics, objective: Objective, stages: Array) -> Floats:

@@ -24,8 +24,9 @@ def random_chain(n, degree):
     ("chain", "solvers"),
     [
         (grid(10), {"dense"}),
+        (grid(25), {"bicgstab"}),
         (grid(100), {"multigrid"}),
-        (random_chain(5000, 6), {"gmres"}),
+        (random_chain(5000, 6), {"sweeps", "bicgstab"}),
         (random_chain(5000, 1), {"multigrid", "direct"}),
     ],
 )
@@ -47,12 +48,12 @@ def test_a_low_rank_term_and_a_guess():
         return np.full(3600, 0.0009 * values.mean())
 
     np.testing.assert_allclose(solve_chain(chain, rhs, low_rank=rest).values, expected, atol=1e-6)
-    assert solve_chain(chain, rhs, low_rank=rest, guess=expected).solver == "gmres"
+    assert solve_chain(chain, rhs, low_rank=rest, guess=expected).solver == "sweeps"
 
 
 def test_a_preconditioner_that_breaks_down_is_not_believed(monkeypatch):
     monkeypatch.setattr(multigrid, "_multigrid", lambda system: lambda vector: vector * np.nan)
-    chain, rhs = 0.9999 * grid(60), np.arange(3600.0)
+    chain, rhs = 0.9999 * grid(100), np.random.default_rng(0).random(10_000)
     found = solve_chain(chain, rhs)
     assert found.solver == "direct"
     np.testing.assert_allclose(found.values - chain @ found.values, rhs, atol=1e-5)

@@ -63,6 +63,7 @@ def test_finite_horizon_plans_match_dense_induction(kind, discount):
 @pytest.mark.parametrize("dense_side", [0, 200])
 def test_discounted_plans_match_value_iteration(kind, discount, dense_side, monkeypatch):
     monkeypatch.setattr(multigrid, "DENSE_SIDE", dense_side or 4)
+    monkeypatch.setattr(bellman, "DENSE_SIDE", dense_side or 4)
     model, kernels = make(kind)
     rewards = np.random.default_rng(1).normal(size=(N, A))
     found = bf.plan(model, rewards, discount=discount)
@@ -89,6 +90,20 @@ def test_policies_of_every_form_are_evaluated(kind, form):
         values = dense_values(model, kernels, [rewards] * steps, options.get("discount", 1), stages)
         value = bf.evaluate_policy(model, policy, rewards, **options)
         assert value == pytest.approx(model.initial @ values)
+
+
+def test_sweeps_leave_one_exact_solve_on_a_table_that_mixes_fast():
+    rng, n = np.random.default_rng(0), 500
+    kernels = [
+        sp.csr_array((np.full(4 * n, 0.25), (np.arange(n).repeat(4), rng.integers(n, size=4 * n))))
+        for _ in range(A)
+    ]
+    kernels = [sp.csr_array((k.data, k.indices, k.indptr), shape=(n, n)) for k in kernels]
+    rewards = rng.random((n, A))
+    found = bf.plan(bf.TabularMDP(kernels), rewards, discount=0.999)
+    best = np.max([rewards[:, a] + 0.999 * kernels[a] @ found.values for a in range(A)], axis=0)
+    assert found.values == pytest.approx(best, abs=1e-8)
+    assert found.n_iter == 1
 
 
 def test_a_distant_reward_is_found_in_few_iterations(monkeypatch):
