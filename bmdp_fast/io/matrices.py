@@ -48,6 +48,7 @@ def read_grid(files: list[Source], schema: Schema) -> pd.DataFrame:
         integers = as_integers(texts)
         grid = grid.set_axis(texts if integers is None else integers, axis=axis)
     markers.check_amounts("reward", rewards := grid.to_numpy().ravel())
+    markers.check_ratings(rewards)
     contexts, actions = grid.index.repeat(grid.shape[1]), np.tile(grid.columns, len(grid))
     return pd.DataFrame({"context": contexts, "action": actions, "reward": rewards})
 

@@ -27,7 +27,7 @@ from bmdp_fast.io.tallies import (
     with_one_kind_of_id,
     with_terminals,
 )
-from bmdp_fast.tables.columns import REWARD_NAMES, Columns, ReadOptions, Schema
+from bmdp_fast.tables.columns import REWARD_NAMES, Columns, ReadOptions, Schema, plain
 from bmdp_fast.tables.formats.files import list_files, whole_table
 from bmdp_fast.tables.markers import Markers, Missing
 from bmdp_fast.tables.shapes import MatrixError
@@ -296,6 +296,8 @@ def read_reward_table(
     table = table.without_marked("context", "action")
     table = table.take(repeated(table.repeats())) if "count" in table else table
     markers.check_amounts("reward", rewards := table.numbers("reward"))
+    if "rating" in plain(table.names["reward"]):
+        markers.check_ratings(rewards)
     ended = table.missing("action") & ~(np.abs(rewards) > 0)
     table, rewards = table.take(~ended), rewards[~ended]
     coded = {role: table.required_ids(role) for role in ("context", "action")}

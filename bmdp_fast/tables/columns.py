@@ -81,7 +81,8 @@ _ENDINGS = ("", "s", "id", "ids", "idx", "index", "no", "nr", "num", "number")
 _WEIGHT = re.compile(
     r"(sample|sampling|case|row|path|edge|transition|total|n|num)?"
     r"(counts?|cnt|weights?|wt|wgt|freq|frequency|occurrences?|conversions)|n|nobs|w|times|total"
-    r"|sessions|visits|cases|runs|trips"
+    r"|(total|n|num|numberof)?(sessions|visits|cases|runs|trips|users|visitors|customers|journeys)"
+    r"|(user|session|visit|journey|trip)count|totalnull|volume"
 )
 _MAX_NAME = 200  # Characters that tell a name. A longer cell is data, and is slow to match.
 
@@ -378,6 +379,9 @@ class Schema:
             [header[roles["episode"]]] if "episode" in roles.keys() - self.chosen.keys() else []
         )
         weights = [str(name) for name in (*unused, *guessed) if is_weight(name)]
+        if self.layout == "auto" and "next_context" not in roles:
+            for name in filter(is_weight, guessed):
+                raise unsure(origin, "episode", name)
         weights = [] if "count" in self.chosen else weights or [*others] * edges
         # Without episodes or actions, the skipped columns help to tell where an episode ends.
         skipped = self.skipped if {"episode", "action"} <= roles.keys() else ()
@@ -439,6 +443,14 @@ def _feature_columns(header: Sequence[Any], origin: str) -> dict[str, int]:
 def option(role: str, name: str | None = "NAME") -> str:
     """Show how to name a column, in Python and on the command line."""
     return f"columns={{{role!r}: {name!r}}} (--column {role}={name or ''})"
+
+
+def unsure(origin: str, role: str, name: Any) -> ValueError:
+    """Return the error for a column whose name is usual for a role, and for other things too."""
+    return ValueError(
+        f"{origin} has the column {name!r}. If it holds the {role}, pass {option(role, name)}. "
+        f"If not, name the column that does, or pass {option(role, None)}."
+    )
 
 
 GAPS = ("error", "split", "join")

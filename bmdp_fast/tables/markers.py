@@ -104,7 +104,7 @@ class Markers:
     def check(self, role: str, ids: Array, terminal: Any = ()) -> None:
         """Refuse the `likely` markers."""
         if found := self.likely(role, ids, terminal):
-            where = "among integers" if ids.dtype == object else "far from its other ids"
+            where = "among integers" if ids.dtype == object else "below its other values"
             self.refuse(role, found, where)
 
     def assuming(self, context_ids: Array, terminal: Any) -> dict[str, Any] | None:
@@ -128,6 +128,12 @@ class Markers:
             alone = lowest == negative.max() and len(negative) < np.count_nonzero(numbers >= 0)
             if alone and lowest <= _LOWEST_PENALTY and lowest in _NUMBERS:
                 self.refuse(role, [int(lowest)], "as its only negative value")
+
+    def check_ratings(self, numbers: Floats) -> None:
+        """Refuse a -1 or the like below a scale of whole numbers, where it says "not rated"."""
+        levels = np.unique(numbers[~np.isnan(numbers)])
+        if np.count_nonzero(levels < 0) == 1 and not (levels % 1).any():
+            self.check("reward", levels.astype(np.int64))
 
     def in_feature(self, role: str, numbers: Floats) -> tuple[float, ...]:
         """Return a feature's numeric markers: those declared, and a -999 far below all the rest.

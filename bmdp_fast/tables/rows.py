@@ -86,6 +86,7 @@ def _step_values(table: Table, episodes: Ints, gaps: str) -> tuple[Array, bool]:
         for row in np.flatnonzero(np.isnan(steps))[:1]:
             table.refuse(row, f"the step {NO_STEP}")
     timed = is_time(table.names.get("step")) and (gaps == "join" or (steps >= _CLOCK_FROM).all())
+    timed = timed or (steps.dtype.kind == "f" and bool((steps % 1).any()))
     if timed and "step 2" in table and (steps < _CLOCK_FROM).all():  # Such as 930 for 9:30.
         dates = replace(table, columns={"step": table.columns["step 2"]}, names={})
         days = np.unique(_step_values(dates, episodes, gaps)[0], return_inverse=True)[1]

@@ -30,6 +30,8 @@ from bmdp_fast.tables.spelling import NULLS, as_integers
 from bmdp_fast.tables.table import Coded, Column, Table, coded_text, join_columns, padded
 
 SAMPLE_ROWS = 20  # Below a header, from which its table's shape is told.
+# Of lines that each hold an episode, at least this share has several ids: many may have only one.
+SEVERAL_IDS = 0.25
 PATH_NAME = re.compile(r".*(path|journey|route|sequence|trace)s?")
 _ARROW = re.compile(r"-{0,2}>+|=>|→|»")
 # A lone sign without spaces, as in age>30, is no evidence of a path.
@@ -65,9 +67,9 @@ def with_shape(
 
 
 def are_paths(texts: Sequence[str]) -> bool:
-    """Tell texts such as "a > b > c". Many paths may have a single step, and so no arrow."""
+    """Tell texts such as "a > b > c"."""
     arrows = [text for text in texts if _ARROW.search(text) and "<" not in text]
-    return 4 * len(arrows) >= len(texts) and any(map(_PLAIN_ARROW.search, arrows))
+    return len(arrows) >= SEVERAL_IDS * len(texts) and any(map(_PLAIN_ARROW.search, arrows))
 
 
 def split_path(text: str) -> list[str]:

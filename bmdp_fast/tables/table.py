@@ -252,8 +252,9 @@ class Table:
         if self.weights and "count" not in self and len(self):
             raise ValueError(
                 f"{self.origin} has the column {self.weights[0]!r}. If it says how many times each "
-                f"row occurred, pass {option('count', self.weights[0])}. If each row counts once, "
-                f"pass {option('count', None)}."
+                f"row occurred, pass {option('count', self.weights[0])}"
+                + f", or a list such as {list(self.weights)} to add them" * (len(self.weights) > 1)
+                + f". If each row counts once, pass {option('count', None)}."
             )
 
     def repeats(self) -> Floats:

@@ -30,6 +30,7 @@ from bmdp_fast.tables.columns import (
     option,
     plain,
     role_of,
+    unsure,
 )
 from bmdp_fast.tables.markers import Markers
 from bmdp_fast.tables.rows import FlatLog, flat_log
@@ -116,6 +117,10 @@ class _Schema(Schema):
         for role in {"context", "action"} - found.keys() - self.chosen.keys():
             if series := numbered_series(header, role):
                 found[role] = series
+        # Sensors are often called s1 and s2, and then do not stand for the other features.
+        parts = [] if "context" in self.chosen else found.get("context", [])
+        if parts and all(re.fullmatch(r"s\d+", names[at]) for at in parts):
+            del found["context"]
         taken = {at for positions in found.values() for at in positions}
         taken |= set(date_beside(header, found["step"][0]) if "step" in found else ())
         spare = [at for at, name in enumerate(header) if at not in taken and not is_index(name)]
@@ -130,6 +135,16 @@ class _Schema(Schema):
         paired = set(later.values())
         found["context"] = [at for at in own if at not in paired]
         return {role: positions for role, positions in found.items() if positions}
+
+    def match(self, header: Sequence[Any], origin: str) -> dict[str, int]:
+        """Refuse to guess whether the a of a, b, c is an action, or the r of r, g, b a reward."""
+        roles = super().match(header, origin)
+        found = {"action", "reward"} & roles.keys()
+        if len(found) == 1 and "context 2" in roles and not {"context", *found} & {*self.chosen}:
+            (role,) = found
+            if re.fullmatch(r"[ar]\d*", plain(name := header[roles[role]])):
+                raise unsure(origin, role, name)
+        return roles
 
 
 def _parts(table: Table, *roles: str) -> list[str]:

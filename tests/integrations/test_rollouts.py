@@ -57,6 +57,13 @@ def test_every_kind_of_vector_environment_gives_true_steps(mode, shared_memory):
         env.close()
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_an_info_for_each_copy_keeps_its_masks_and_withheld_rewards(mode):
+    env = SyncVectorEnv([Corridor] * 2, autoreset_mode=mode)
+    log = collect_episodes(gymnasium.wrappers.vector.DictInfoToList(env), 15, random_state=0)
+    assert_true_steps(log)
+
+
 def test_a_vector_environment_does_not_favour_short_episodes():
     env = SyncVectorEnv([Corridor] * 200)
     assert collect_episodes(env, 200, random_state=0).n_transitions == pytest.approx(600, abs=60)

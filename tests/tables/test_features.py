@@ -132,3 +132,27 @@ def test_a_slip_among_numbers_is_refused_by_its_line(tmp_path):
     pd.DataFrame({"episode": 0, "pulse": [*range(50), "6O"]}).to_csv(tmp_path / "log.csv")
     with pytest.raises(ValueError, match=r"line 52.*'6O' is no number.*column 'pulse'"):
         bf.read_trajectories(tmp_path / "log.csv")
+
+
+@pytest.mark.parametrize(
+    "text", ["grade,size\nA,1.5\nB,2\nB,3\n", "grade,size\nrun,big\nwalk,big\nrun,small\n"]
+)
+def test_a_row_with_the_name_of_a_role_is_no_header(file, text):
+    log = bf.read_trajectories(file(text))
+    assert (log.schema.names, log.n_transitions) == (("grade", "size"), 2)
+
+
+def test_sensors_named_s1_and_s2_do_not_hide_the_other_features(file):
+    log = bf.read_trajectories(file("episode,setting,s1,s2\n1,2,3,4\n1,5,6,7\n"))
+    assert log.observations.tolist() == [[2, 3, 4], [5, 6, 7]]
+
+
+@pytest.mark.parametrize(
+    ("header", "role"), [("a,b,c", "action"), ("r,g,b", "reward"), ("cases,u,v", "episode")]
+)
+def test_a_feature_is_not_given_a_role_on_a_weak_name(file, header, role):
+    path = file(f"{header}\n1,2,3\n1,5,6\n")
+    with pytest.raises(ValueError, match=f"If it holds the {role}"):
+        bf.read_trajectories(path)
+    log = bf.read_trajectories(path, columns={role: None})
+    assert log.observations.tolist() == [[1, 2, 3], [1, 5, 6]]

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import bmdp_fast as bf
+from bmdp_fast.io.readers import read_reward_table
 
 
 def paths(episodes):
@@ -82,3 +83,20 @@ def test_a_marker_in_one_part_of_a_context(file):
     with pytest.raises(ValueError, match="has -999"):
         bf.read_episodes(path, columns=columns)
     assert paths(bf.read_episodes(path, columns=columns, missing=[-999]))[1] == ["2 2", "1 2"]
+
+
+def test_a_total_above_an_average(file):
+    path = file("context,action,reward\na,x,1\nb,y,3\nTotal,,4\nAverage,,2\n")
+    with pytest.warns(UserWarning, match="row of totals"):
+        assert bf.read_episodes(path, layout="bandit").rewards.tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("text", "layout"),
+    [("user,item,rating\nu,a,8\nu,b,-1\nu,c,3\n", "auto"), (",a,b,c\nu,8,-1,3\n", "matrix")],
+)
+def test_minus_one_among_ratings(file, text, layout):
+    with pytest.raises(ValueError, match="--missing reward=-1"):
+        read_reward_table(file(text), layout=layout)
+    table = read_reward_table(file(text), layout=layout, missing={"reward": [-1]})
+    np.testing.assert_array_equal(table.reward, [8, np.nan, 3])

@@ -122,3 +122,10 @@ def test_office_hours_of_two_days_are_not_interleaved(read):
 def test_times_with_points_beside_a_date_and_a_temperature(read):
     rows = "1,b,13/03/2004,09.00.00,1", "1,a,12/03/2004,18.00.00,2"
     assert read("case,activity,Date,Time,T", *rows) == "ab"
+
+
+@pytest.mark.parametrize("gaps", ["error", "split"])
+def test_fractions_of_a_second_are_times(read, tmp_path, gaps):
+    rows = "1,c,2.5", "1,a,0.04", "1,b,0.04"
+    assert read("case,activity,Start Time [s]", *rows, gaps=gaps) == "abc"
+    assert bf.read_episodes(tmp_path / "log.csv", gaps=gaps).n_transitions == 2

@@ -5,7 +5,7 @@ episode starts at a reset, holds only steps that were taken, and ends in its tru
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ else:
 Reader = Callable[[Any], Any]
 # From each copy's observation, step and action mask (or None) to its action.
 Policy = Callable[[Sequence[Any], list[int], list[Any]], Any]
+_INFO_KEYS = ("action_mask", "reward_revealed", "final_obs", "final_info")
 
 
 @dataclass
@@ -45,9 +46,10 @@ def spaces_of(env: Any) -> tuple[Any, Any, int]:
     """Return the observation space and the action space of one copy, and the number of copies."""
     if isinstance(env, gymnasium.vector.VectorEnv):
         return env.single_observation_space, env.single_action_space, env.num_envs
-    if not hasattr(env, "action_space"):
+    if not hasattr(env, "action_space") or hasattr(env, "step_async"):  # As Stable-Baselines3's.
         raise TypeError(
-            f"env must be a Gymnasium environment, as gymnasium.make gives; got {env!r:.40}."
+            f"env must be a Gymnasium environment, as gymnasium.make or make_vec gives; got "
+            f"{type(env).__name__}."
         )
     return env.observation_space, env.action_space, 1
 
@@ -150,11 +152,12 @@ class _Vector:
         self.sticky = self.next_step and not getattr(env.unwrapped, "shared_memory", True)
         self.stopped = self.idle = np.zeros(self.n, dtype=bool)
 
-    def _observe(self, batch: Any, info: dict[str, Any]) -> None:
+    def _observe(self, batch: Any, info: Any) -> None:
         if not isinstance(batch, np.ndarray):
             batch = list(gymnasium.vector.utils.iterate(self.env.observation_space, batch))
         self.seen = self.read(batch)
-        self.masks = _per_copy(info, "action_mask", self.n)
+        self.infos = _per_copy(info, self.n)
+        self.masks = [copy.deepcopy(own.get("action_mask")) for own in self.infos]
 
     def reset(self, seed: int) -> list[_Start]:
         self._observe(*self.env.reset(seed=seed))
@@ -174,16 +177,13 @@ class _Vector:
         self._observe(batch, info)
         idle, self.stopped = self.idle, np.logical_or(terminated, truncated) & ~self.idle
         self.idle = self.stopped & self.next_step
-        seen, shown = list(self.seen), _per_copy(info, "reward_revealed", self.n)
-        if self.same_step and self.stopped.any():  # The info above is that of the reset.
-            final = _per_copy(info.get("final_info", {}), "reward_revealed", self.n)
-            for at in np.flatnonzero(self.stopped):
-                seen[at], shown[at] = self.read([info["final_obs"][at]])[0], final[at]
-        rewards = np.where([flag is None or bool(flag) for flag in shown], paid, np.nan).tolist()
-        ends = np.asarray(terminated, bool).tolist(), np.asarray(truncated, bool).tolist()
-        outcomes: list[_Outcome] = list(zip(seen, rewards, *ends, self.masks, strict=True))
-        for at in np.flatnonzero(idle):
-            outcomes[at] = None
+        outcomes: list[_Outcome] = []
+        for at, (seen, own) in enumerate(zip(self.seen, self.infos, strict=True)):
+            if self.same_step and self.stopped[at]:  # Those two are of the reset.
+                seen, own = self.read([own["final_obs"]])[0], own.get("final_info", {})
+            ends = bool(terminated[at]), bool(truncated[at])
+            outcome = seen, revealed_reward(paid[at], own), *ends, self.masks[at]
+            outcomes.append(None if idle[at] else outcome)
         return outcomes
 
     def restart(self, done: list[int], max_steps: int) -> None:
@@ -214,15 +214,19 @@ class _Vector:
         return self.seen[at], self.masks[at]
 
 
-def _per_copy(info: dict[str, Any], key: str, n: int) -> list[Any]:
-    """Return each copy's entry in a vector environment's info, or None where it has none."""
-    if key not in info:
-        return [None] * n
-    values, given = copy.deepcopy(info[key]), info.get(f"_{key}", np.ones(n, dtype=bool))
-    if isinstance(values, dict):
-        parts = {name: _per_copy(values, name, n) for name in values if not name.startswith("_")}
-        values = [{name: part[at] for name, part in parts.items()} for at in range(n)]
-    return [values[at] if given[at] else None for at in range(n)]
+def _per_copy(info: Any, n: int, keys: Iterable[str] = _INFO_KEYS) -> list[dict[str, Any]]:
+    """Return some keys of a vector environment's info for each copy, as `DictInfoToList` does."""
+    if isinstance(info, list):
+        return info
+    infos: list[dict[str, Any]] = [{} for _ in range(n)]
+    for key in filter(info.__contains__, keys):
+        values = info[key]
+        if isinstance(values, dict):
+            parts = _INFO_KEYS if key == "final_info" else [k for k in values if k[0] != "_"]
+            values = _per_copy(values, n, parts)
+        for at in np.flatnonzero(info.get(f"_{key}", np.ones(n))):
+            infos[at][key] = values[at]
+    return infos
 
 
 def _same(first: Any, second: Any) -> bool:

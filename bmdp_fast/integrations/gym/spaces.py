@@ -18,6 +18,7 @@ else:
 
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
+FLATTEN = ", or wrap the environment in gymnasium.wrappers.FlattenObservation"
 
 
 def revealed_reward(reward: Any, info: dict[str, Any]) -> float:
@@ -42,7 +43,7 @@ def check_encoder(name: str, space: Any, encoder: Encoder | None) -> None:
     if encoder is None and not isinstance(space, gymnasium.spaces.Discrete):
         raise ValueError(
             f"The {name} space {space} is not discrete. Pass {name}_encoder, such as a fitted "
-            "KMeansDiscretizer."
+            f"KMeansDiscretizer{FLATTEN if name == 'context' else ''}."
         )
 
 

@@ -80,8 +80,21 @@ def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | 
                 continue
             if (number not in content and not fits) or (len(found), fits) <= best_score:
                 continue
+            if best_score[1] and _is_data(names, [lines[n] for n in content], separator):
+                continue
             best, best_score = Header(names, number, separator), (len(found), fits)
     return best
+
+
+def _is_data(cells: list[str], sample: list[str], separator: str) -> bool:
+    """Tell a row that holds a word such as "run" or "A" from a header, by the rows around it."""
+    numbers = list(map(is_number, cells))
+    for row in (split_cells(line, separator) for line in sample):
+        if len(row) == len(cells) and row != cells:
+            repeats = any(ours == theirs != "" for ours, theirs in zip(cells, row, strict=True))
+            if repeats or (any(numbers) and list(map(is_number, row)) == numbers):
+                return True
+    return False
 
 
 def _is_plausible(

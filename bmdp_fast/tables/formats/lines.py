@@ -10,6 +10,7 @@ import pandas as pd
 
 from bmdp_fast._kernels.types import Ints
 from bmdp_fast.tables.formats.headers import content_lines, is_comment, is_number, split_cells
+from bmdp_fast.tables.shapes import SEVERAL_IDS
 from bmdp_fast.tables.table import FILE_SHIFT, Coded, Source, Table, coded_text
 
 _SEPARATORS = ("\t", ";", ",", "|")
@@ -28,12 +29,17 @@ def split_lines(block: bytes) -> list[str]:
 
 
 def _separator(sample: list[str]) -> str:
-    """Return what separates the ids of a line. A comma between words is taken for a word."""
-    for separator in _SEPARATORS:
-        used = [line for line in sample if separator in line]
-        spaced = any(" " in cell for line in sample for cell in split_cells(line, separator))
-        if used and (not spaced or (separator == "\t" and len(used) == len(sample))):
-            return separator
+    """Return what separates the ids of a line.
+
+    Where there are spaces too, a mark must join words as punctuation never does: "ice cream,tea".
+    """
+    for mark in _SEPARATORS:
+        used = [line for line in sample if mark in line]
+        spaced = any(" " in cell for line in sample for cell in split_cells(line, mark))
+        joins = re.compile(mark if mark == "\t" else rf"\D[{mark}]\S")
+        joined = sum(1 for line in used if joins.search(line))
+        if used and (not spaced or joined >= SEVERAL_IDS * len(sample)):
+            return mark
     return " "
 
 

@@ -182,13 +182,13 @@ def _without_remarks(table: Table, chosen: ColumnChoice) -> Table:
 
 
 def _without_totals(table: Table, chosen: ColumnChoice, labels: Mapping[int, Any]) -> Table:
-    """Leave out a last row of totals, or refuse one that could be data."""
+    """Leave out the last rows of totals, or refuse one that could be data."""
     if len(table) < 2:
         return table
     first = min(table.columns, key=chosen.roles.__getitem__)
     word, role = table.show(first, -1), role_of(first)
     if TOTAL.fullmatch(word):
-        if table.holds(first, TOTAL.fullmatch).sum() > 1:
+        if table.holds(first, word.__eq__).sum() > 1:
             return table
     else:
         word, first = str(labels.get(int(table.places[-1]) % (1 << FILE_SHIFT))), ""
@@ -196,7 +196,7 @@ def _without_totals(table: Table, chosen: ColumnChoice, labels: Mapping[int, Any
             return table
     markers = table.markers
     if any(word in values for values in markers.declared.values()):
-        return table.take(slice(-1))
+        return _without_totals(table.take(slice(-1)), chosen, labels)
     if markers.trusts("context") or markers.trusts(role):
         return table
     ids = [name for name in table.columns if role_of(name) in ID_ROLES and name != first]
@@ -207,7 +207,7 @@ def _without_totals(table: Table, chosen: ColumnChoice, labels: Mapping[int, Any
             f"to leave it out. If it is data, pass {markers.option('context', [])}.",
         )
     warnings.warn(f"{table.where(-1)} looks like a row of totals, and is left out.", stacklevel=2)
-    return table.take(slice(-1))
+    return _without_totals(table.take(slice(-1)), chosen, labels)
 
 
 def _as_array(values: Any) -> Any:

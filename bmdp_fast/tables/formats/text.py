@@ -126,14 +126,20 @@ def text_tables(source: Source, schema: Schema, size: int) -> Iterator[Table]:
     if len(header.names) == 1 and not source.keys and not schema.vectors:
         schema.match(header.names, str(path))
         return one_column(header.line, schema)
-    rows = _rows_below(lines, header)
-    if rows and all(
-        len(row) == len(header.names) + 1 and row[0] == str(number) and row[-1]
-        for number, row in enumerate(rows, 1)
-    ):
-        header = header._replace(names=["", *header.names])  # R gives its row numbers no name.
     quoted = header.line >= 0 and lines[header.line].startswith('"')
+    if _has_row_names(lines, header, quoted):
+        header = header._replace(names=["", *header.names])
     return delimited_tables(below(header.line), header._replace(quoted=quoted), schema, source)
+
+
+def _has_row_names(lines: list[str], header: Header, quoted: bool) -> bool:
+    """Tell the first column that R writes with no name. It counts from 1, or is in quotes."""
+    rows = _rows_below(lines, header)
+    if not rows or not all(len(row) == len(header.names) + 1 and row[-1] for row in rows):
+        return False
+    labels = [row[0] for row in rows]
+    named = quoted and lines[header.line + 1].startswith('"') and len(set(labels)) == len(rows)
+    return named or labels == [str(number + 1) for number in range(len(rows))]
 
 
 def _head(block: bytes) -> bytes:

@@ -287,7 +287,7 @@ def test_twins_get_a_warning(read, content, warning, reader):
     ("content", "message"),
     [
         (contexts(1, "NA", 2), "'NA' among integers"),
-        (contexts(0, -1, 2), "-1 far from its other ids"),
+        (contexts(0, -1, 2), "-1 below its other values"),
         ('"episode","state"\n1,"a"\n1,NA\n', "'NA' without quotes"),
     ],
 )

@@ -433,3 +433,16 @@ def test_a_log_s_size_is_that_of_its_text(tmp_path):
     for path in tmp_path.iterdir():
         files = list_files(path)
         assert (is_larger(files, 99_999), is_larger(files, 100_000)) == (True, False)
+
+
+@pytest.mark.parametrize("mark", [",", ";", "|", "\t"])
+def test_ids_with_spaces_between_separators(read, mark):
+    baskets = [["whole milk", "tea", "ice cream"], ["brown bread"], ["tea", "whole milk"]]
+    text = "".join(mark.join(basket) + "\n" for basket in baskets)
+    assert read(text, layout="lines") == baskets
+
+
+def test_row_names_from_r_need_not_start_at_one(read):
+    assert read('"episode","context"\n"140",1,"a"\n"143",1,"b"\n') == [["a", "b"]]
+    with pytest.raises(ValueError, match="more cells than the header"):
+        read("episode,context\n140,1,a\n143,1,b\n", "log.csv")
