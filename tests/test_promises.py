@@ -447,7 +447,7 @@ def test_ctrl_c_stops_a_search_that_would_take_hours(n_jobs, request):
 
 @pytest.mark.parametrize("method", ["auto", "spectral"])
 def test_threads_that_share_a_large_climb_change_nothing(monkeypatch, method):
-    for module in ("graphs.graph", "decoder"):
+    for module in ("graphs.graph", "core"):
         monkeypatch.setattr(f"bmdp_fast.decoding.{module}.THREADED_EDGES", 1)
     log = bf.generators.dirichlet_mdp(20_000, 3, 2, random_state=0).simulate(
         30_000, 21, random_state=0
@@ -476,6 +476,19 @@ def test_blas_stays_on_one_thread_until_the_last_caller_leaves():
         first.__exit__(None, None, None)
         assert threads() == {1}
         second.__exit__(None, None, None)
+        assert threads() == outside
+
+
+def test_blas_is_limited_by_one_thread_and_restored_by_another():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        outside, first, second = threads(), single_threaded(), single_threaded()
+        pool.submit(first.__enter__).result()
+        assert threads() == {1}
+        with second:
+            pool.submit(first.__exit__, None, None, None).result()
         assert threads() == outside
 
 

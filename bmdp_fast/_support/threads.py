@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from bmdp_fast._support.arguments import check_integer
 
@@ -97,6 +97,20 @@ class _Pools:
         self.loaded = loaded
         return True
 
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Let this thread change the limits, and any other afterwards.
+
+        From version 3.8, threadpoolctl ignores every thread but the first that limited OpenBLAS.
+        """
+        release = getattr(OpenBLASController, "clear_controlling_thread", lambda force: None)
+        with self.lock:
+            release(force=True)
+            try:
+                yield
+            finally:
+                release(force=True)
+
     def renew_lock(self) -> None:
         self.lock = threading.Lock()
 
@@ -113,7 +127,7 @@ def single_threaded() -> Iterator[None]:
     The BLAS limit is process-wide, so overlapping callers share it and the last one out restores
     it. The OpenMP limit belongs to the calling thread.
     """
-    with _POOLS.lock:
+    with _POOLS.changing():
         if _POOLS.refresh() or not _POOLS.holders:
             _POOLS.limits.append(_POOLS.blas.limit(limits=1))
         _POOLS.holders += 1
@@ -121,7 +135,7 @@ def single_threaded() -> Iterator[None]:
         with _POOLS.openmp.limit(limits=1):
             yield
     finally:
-        with _POOLS.lock:
+        with _POOLS.changing():
             _POOLS.holders -= 1
             while _POOLS.limits and not _POOLS.holders:
                 _POOLS.limits.pop().restore_original_limits()

@@ -3,7 +3,7 @@
 Each command is a module with ``add_arguments(parser)`` and ``run(args)``, whose docstring is its
 help. They import the numerical code inside `run`, which keeps ``--help`` quick.
 
-- `decode`, `plan`, `complete`, `simulate` and `reproduce` are the commands.
+- `decode`, `plan`, `complete`, `simulate`, `reproduce` and `compile` are the commands.
 - `logs` declares the arguments that say how to read a log, and reads it.
 - `outputs` declares the outputs, and refuses to write one that would destroy a user's file.
 - `cluster` runs ``decode --scheduler`` on a Dask cluster.
@@ -24,7 +24,7 @@ from bmdp_fast.cli.outputs import guarding
 
 __all__ = ["main"]
 
-COMMANDS = ("decode", "plan", "complete", "simulate", "reproduce")
+COMMANDS = ("decode", "plan", "complete", "simulate", "reproduce", "compile")
 
 
 class _Parser(argparse.ArgumentParser):

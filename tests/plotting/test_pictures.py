@@ -176,7 +176,10 @@ def test_without_axes_a_pyplot_figure_is_made(decoder):
     plt.close(figure)
 
 
-@pytest.mark.parametrize("name", [name for name in plotting.__all__ if "report" not in name])
+PICTURES = [name for name in plotting.__all__ if "report" not in name and name != "canvas"]
+
+
+@pytest.mark.parametrize("name", PICTURES)
 def test_the_wrong_object_is_named(name, ax):
     with pytest.raises(TypeError, match=r"must be .*, got LatentStateDecoder\(\)"):
         getattr(plotting, name)(bf.LatentStateDecoder(), *[[[0]]] * (name == "embedding"), ax=ax)

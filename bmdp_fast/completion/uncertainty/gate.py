@@ -51,6 +51,7 @@ class Gate(NamedTuple):
         Each cell's noise and misfit are `scales` times the gate's, if they are given.
         """
         rewards, std, noise = np.empty(len(counts)), np.empty(len(counts)), self.noise
+        counts = np.asarray(counts, np.float64)
         if scales is None:
             blend_cells(completed, variances, counts, means, noise, *self[2:], rewards, std)
         else:
