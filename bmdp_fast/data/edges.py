@@ -11,12 +11,12 @@ from bmdp_fast._support.frozen import read_only
 from bmdp_fast._support.threads import spans, thread_map, threads_for
 from bmdp_fast.data.episodes import Episodes, kernel_arrays
 
-MAX_ACTIONS = 2**16
-CHUNK = 2**19  # Rows dealt in one kernel call.
-BUCKET = 2**16  # Items in a bucket, where the limit on their number allows.
-CLAIM = 2**25  # Bytes.
-MAX_BUCKET_BITS = 11
-MAX_DIGIT_BITS = 11
+MAX_ACTIONS = 2**16  # An edge keeps its action in 16 bits.
+CHUNK = 2**19  # Rows dealt in one kernel call: milliseconds of work, so that Ctrl-C gets a turn.
+BUCKET = 2**16  # Items in a bucket, where their number allows. So many are sorted within the cache.
+CLAIM = 2**25  # Bytes of fresh memory mapped in one call, which again takes milliseconds.
+# Rows are dealt to at most 2,048 places at once, so that their cursors stay in the fastest cache.
+MAX_BUCKET_BITS = MAX_DIGIT_BITS = 11
 
 
 def check_size(n_contexts: int, n_actions: int) -> None:

@@ -194,7 +194,7 @@ class Episodes(Labelled):
         options = ReadOptions(
             columns, layout, gaps, lag, terminal_contexts, terminated, missing=missing
         )
-        table = number_rows(memory_table(frame, options.schema), options)
+        table = number_rows(memory_table(frame, options.spec), options)
         return episodes_from_table(table, options)
 
     @property

@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from bmdp_fast.data.counts import TransitionCounts
-from bmdp_fast.tables.columns import Schema
+from bmdp_fast.tables.columns import TableSpec
 from bmdp_fast.tables.formats.blocks import extension, parsing, text_blocks
 from bmdp_fast.tables.formats.files import whole_table
 from bmdp_fast.tables.labels import is_unlabelled, without_totals
@@ -23,9 +23,9 @@ from bmdp_fast.tables.table import Source, Table
 MAX_EMPTY_CONTEXTS = 10**7
 
 
-def labelled_rows(files: list[Source], schema: Schema) -> tuple[Table, pd.Index]:
+def labelled_rows(files: list[Source], spec: TableSpec) -> tuple[Table, pd.Index]:
     """Read a table with a row per id, and the ids, which stand in its first column."""
-    table = whole_table(files, Schema({}, (), encoding=schema.encoding, markers=schema.markers))
+    table = whole_table(files, TableSpec({}, (), encoding=spec.encoding, markers=spec.markers))
     ids, codes = table.required_ids("id")
     index = pd.Index(ids[codes], name="id")
     for row in np.flatnonzero(index.duplicated())[:1]:
@@ -33,11 +33,11 @@ def labelled_rows(files: list[Source], schema: Schema) -> tuple[Table, pd.Index]
     return table, index
 
 
-def read_grid(files: list[Source], schema: Schema) -> pd.DataFrame:
+def read_grid(files: list[Source], spec: TableSpec) -> pd.DataFrame:
     """Return a grid of rewards, with contexts down and actions across, as a row per cell."""
-    markers = schema.markers
+    markers = spec.markers
     cells = Markers({"feature": markers.values("reward")})
-    table, index = labelled_rows(files, replace(schema, markers=cells))
+    table, index = labelled_rows(files, replace(spec, markers=cells))
     columns = {r.removeprefix("feature "): table.numbers(r) for r in list(table.columns)[1:]}
     grid = without_totals(pd.DataFrame(columns, index=index))
     for axis, role in enumerate(("context", "action")):
@@ -53,15 +53,15 @@ def read_grid(files: list[Source], schema: Schema) -> pd.DataFrame:
     return pd.DataFrame({"context": contexts, "action": actions, "reward": rewards})
 
 
-def read_matrices(source: Any, schema: Schema) -> TransitionCounts:
+def read_matrices(source: Any, spec: TableSpec) -> TransitionCounts:
     """Return the counts of a matrix in memory, or the sum of those in some files."""
     if isinstance(source, list):
-        return reduce(add, (TransitionCounts.from_matrices(_load(file, schema)) for file in source))
+        return reduce(add, (TransitionCounts.from_matrices(_load(file, spec)) for file in source))
     unlabelled = isinstance(source, pd.DataFrame) and is_unlabelled(source.index)
     if unlabelled and not str(source.columns[0]).isdecimal():
         source = source.set_index(source.columns[0])
     if isinstance(source, pd.DataFrame):
-        source = _without_marked(source, schema.markers)
+        source = _without_marked(source, spec.markers)
     return TransitionCounts.from_matrices(source)
 
 
@@ -73,16 +73,16 @@ def _without_marked(frame: pd.DataFrame, markers: Markers) -> pd.DataFrame:
     return frame.loc[rows, columns]
 
 
-def _load(file: Source, schema: Schema) -> Any:
+def _load(file: Source, spec: TableSpec) -> Any:
     from scipy.io import mminfo, mmread
 
     path, kind = file.path, extension(file.path)
     if kind not in (".mtx", ".npz", ".npy"):
-        table, index = labelled_rows([file], schema)
+        table, index = labelled_rows([file], spec)
         roles = list(table.columns)[1:]
         columns = {role.removeprefix("feature "): table.numbers(role) for role in roles}
         frame = without_totals(pd.DataFrame(columns, index=index).fillna(0))
-        frame = _without_marked(frame, schema.markers)
+        frame = _without_marked(frame, spec.markers)
         if frame.columns.intersection(frame.index.astype(str)).empty:
             raise ValueError(f"{path} must have the contexts in its header and its first column.")
         labels = as_integers(list(map(str, frame.index)))

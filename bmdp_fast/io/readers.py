@@ -27,7 +27,7 @@ from bmdp_fast.io.tallies import (
     with_one_kind_of_id,
     with_terminals,
 )
-from bmdp_fast.tables.columns import REWARD_NAMES, Columns, ReadOptions, Schema, plain
+from bmdp_fast.tables.columns import REWARD_NAMES, Columns, ReadOptions, TableSpec, plain
 from bmdp_fast.tables.formats.files import list_files, whole_table
 from bmdp_fast.tables.markers import Markers, Missing
 from bmdp_fast.tables.shapes import MatrixError
@@ -216,8 +216,8 @@ def read_counts(
             raise ValueError(
                 f"lag is {lag}, but a matrix of counts has no steps to skip."
             ) from None
-    counts = read_matrices(as_pandas(source), options.schema)
-    return with_terminals(counts, terminal_contexts, options.schema.markers)
+    counts = read_matrices(as_pandas(source), options.spec)
+    return with_terminals(counts, terminal_contexts, options.spec.markers)
 
 
 def _count(source: Any, options: ReadOptions, chunk_size: int, progress: bool) -> TransitionCounts:
@@ -286,12 +286,12 @@ def read_reward_table(
     check_choice("layout", layout, ("auto", "matrix"))
     markers, files = Markers.of(missing), list_files(path, sheets)
     required = "context", "action", "reward"
-    schema = Schema(
+    spec = TableSpec(
         REWARD_NAMES, required, columns or {}, names=names, encoding=encoding, markers=markers
     )
     if layout == "matrix":
-        return read_grid(files, schema)
-    table = whole_table(files, schema)
+        return read_grid(files, spec)
+    table = whole_table(files, spec)
     table.refuse_weights()
     table = table.without_marked("context", "action")
     table = table.take(repeated(table.repeats())) if "count" in table else table
@@ -314,8 +314,8 @@ def read_feature_table(
     path: Location, *, encoding: str | None = None, missing: Missing = None
 ) -> pd.DataFrame:
     """Read a table whose first column holds ids and whose others hold numbers or text."""
-    schema = Schema({}, (), encoding=encoding, markers=Markers.of(missing))
-    table, index = labelled_rows(list_files(path), schema)
+    spec = TableSpec({}, (), encoding=encoding, markers=Markers.of(missing))
+    table, index = labelled_rows(list_files(path), spec)
     columns = {}
     for role in list(table.columns)[1:]:
         name = role.removeprefix("feature ")
@@ -324,7 +324,7 @@ def read_feature_table(
             columns[name] = text
             continue
         numbers = table.numbers(role)
-        for marker in schema.markers.in_feature(role, numbers):
+        for marker in spec.markers.in_feature(role, numbers):
             logging.getLogger(__name__).info("In the feature %s, %g is missing.", name, marker)
             numbers = np.where(numbers == marker, np.nan, numbers)
         columns[name] = numbers

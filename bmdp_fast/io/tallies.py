@@ -40,7 +40,7 @@ from bmdp_fast.tables.table import Table, check_alike, join_tables
 
 Counted = TypeVar("Counted")
 
-_OPENS, _CLOSES = 1, 2
+_OPENS, _CLOSES = 1, 2  # The marks of the first and the last row of a run.
 
 
 class MixedIdsError(TypeError):

@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bmdp_fast._support.atomic import replacing
-from bmdp_fast.tables.formats.arrow import PARQUET
-from bmdp_fast.tables.formats.blocks import extension
-from bmdp_fast.tables.formats.files import JSON, as_path
+from bmdp_fast.tables.formats.arrow import IPC, PARQUET
+from bmdp_fast.tables.formats.blocks import EXCEL, extension
+from bmdp_fast.tables.formats.files import JSON, NUMPY, as_path
 from bmdp_fast.tables.spelling import escape
 
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
@@ -26,21 +26,8 @@ _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".bz2": lambda file: bz2.BZ2File(file, "wb"),
     ".xz": lambda file: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
 }
-_UNWRITTEN = (
-    ".xlsx",
-    ".xls",
-    ".ods",
-    ".npy",
-    ".npz",
-    ".pkl",
-    ".h5",
-    ".feather",
-    ".zip",
-    ".zst",
-    ".xlsm",
-    ".arrow",
-    ".orc",
-)
+# Extensions of formats that are not written. Any other unknown one gets CSV.
+_UNWRITTEN = (*EXCEL, *NUMPY, *IPC, ".xls", ".ods", ".pkl", ".h5", ".orc", ".zip", ".zst")
 
 
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
@@ -95,7 +82,7 @@ def _write_json(frame: pd.DataFrame, file: TextIO, *, lines: bool) -> None:
         json.dump(list(records), file, default=str)
 
 
-ROWS_PER_BLOCK = 50_000
+ROWS_PER_BLOCK = 50_000  # A few megabytes of text at a time, so that memory stays flat.
 TEXT = pa.large_string()
 
 

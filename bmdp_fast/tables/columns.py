@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,11 +200,11 @@ class ColumnChoice(NamedTuple):
     n_own: int
     spare: tuple[str, ...]
     weights: tuple[str, ...]
-    schema: "Schema"
+    spec: "TableSpec"
 
 
 @dataclass(frozen=True)
-class Schema:
+class TableSpec:
     """The roles that a reader looks for, and what its caller said about the source.
 
     With no roles it takes every column, as a table of features does.
@@ -240,6 +240,16 @@ class Schema:
                     f"columns has the unknown role {role!r}. The roles are "
                     f"{', '.join(self.usual)}, as in {{'context': 'word'}}."
                 )
+
+    @property
+    def is_log(self) -> bool:
+        """Whether the source is a log, and no table of rewards or of features."""
+        return "episode" in self.usual
+
+    @property
+    def is_id_log(self) -> bool:
+        """Whether the source is a log of ids, which alone may have another layout than a table."""
+        return self.is_log and not self.vectors
 
     @property
     def names_columns(self) -> bool:
@@ -287,6 +297,12 @@ class Schema:
                     del found[role]
         return {role: positions for role, positions in found.items() if positions}
 
+    def with_index(self, header: Sequence[Any], levels: Iterable[Any]) -> list[Any]:
+        """Return the named levels of an index that count as columns: those with no rival."""
+        levels = [level for level in levels if level not in (None, *header)]
+        rivals = {at for found in self.candidates([*header, *levels]).values() for at in found[1:]}
+        return [level for at, level in enumerate(levels, len(header)) if at not in rivals]
+
     def match(self, header: Sequence[Any], origin: str) -> dict[str, int]:
         """Return the position of each role that the table has."""
         if not self.usual:
@@ -299,7 +315,7 @@ class Schema:
         for name, positions in zip(named, _positions(header, named), strict=True):
             if not positions:
                 raise ValueError(f"{origin} has no column {name!r}. Its columns: {listing:.300}.")
-        is_log, several = "episode" in self.usual, {*FLAGS, *self.vector_roles}
+        is_log, several = self.is_log, {*FLAGS, *self.vector_roles}
         # Columns that the caller lists for one role are the parts of one id.
         several |= {
             role
@@ -324,7 +340,7 @@ class Schema:
                         " If it is a grid, with a row per context and a column per action, pass "
                         'layout="matrix" (--layout matrix).'
                     )
-                hinted = is_log and not self.vector_roles and len(header) > len(found) + 1
+                hinted = self.is_id_log and len(header) > len(found) + 1
                 raise ValueError(str(VectorError(problem)) if hinted else problem)
         for role, positions in found.items():
             if len(positions) > 1 and role not in (*self.skipped, *several):
@@ -417,7 +433,8 @@ def _log_choice(header: Sequence[Any], roles: dict[str, int]) -> None:
     used = set(roles.values())
     ignored = [n for at, n in enumerate(header) if at not in used and not is_index(n)]
     if ignored or any(plain(header[at]) != plain(role) for role, at in roles.items()):
-        taken = ", ".join(f"{role}={header[at]}" for role, at in roles.items())
+        parts = groupby(roles, role_of)
+        taken = ", ".join(f"{r}={'+'.join(str(header[roles[n]]) for n in own)}" for r, own in parts)
         rest = f" Ignored: {', '.join(map(str, ignored)):.200}." if ignored else ""
         logging.getLogger(__name__).info("Columns: %.300s.%s", taken, rest)
 
@@ -487,17 +504,18 @@ class ReadOptions:
             )
 
     @cached_property
-    def schema(self) -> Schema:
+    def spec(self) -> TableSpec:
         """The columns to look for."""
-        chosen = {} if self.columns is None else self.columns
-        skipped = NUMBERS if self.counting else ()
-        return Schema(
-            USUAL_NAMES,
-            ("context",),
-            chosen,
-            skipped,
-            self.layout,
-            self.names,
-            self.encoding,
-            Markers.of(self.missing),
+        return self.describe(TableSpec, usual=USUAL_NAMES, skipped=NUMBERS if self.counting else ())
+
+    def describe(self, kind: type[TableSpec], **roles: Any) -> TableSpec:
+        """Return a reader's `roles` together with what its caller said about the source."""
+        return kind(
+            required=("context",),
+            chosen={} if self.columns is None else self.columns,
+            layout=self.layout,
+            names=self.names,
+            encoding=self.encoding,
+            markers=Markers.of(self.missing),
+            **roles,
         )

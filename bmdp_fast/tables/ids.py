@@ -15,7 +15,7 @@ import pandas as pd
 from bmdp_fast._kernels.types import Array, Ints
 from bmdp_fast._support.arguments import as_array, first_offender
 
-MAX_CODES = 2**31 - 1
+MAX_CODES = 2**31 - 1  # Codes are int32.
 END = "~end"  # It sorts after letters and digits.
 
 

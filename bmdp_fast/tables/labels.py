@@ -12,8 +12,7 @@ import scipy.sparse as sp
 from bmdp_fast._kernels.types import Array
 from bmdp_fast._support.arguments import as_array, as_pandas
 from bmdp_fast.tables import ids as vocabulary
-
-_TOTALS = ("all", "total", "totals", "grand total", "sum")
+from bmdp_fast.tables.markers import TOTAL
 
 
 def by_labels(matrices: Any, context_ids: Any, action_ids: Any) -> tuple[Any, Any, Any]:
@@ -70,7 +69,8 @@ def _axes(frame: pd.DataFrame) -> tuple[Array, Array]:
 def without_totals(frame: pd.DataFrame) -> pd.DataFrame:
     """Drop, with a warning, a last row or column that is named as a total and is one."""
     for _ in range(2):
-        if len(frame) > 1 and str(label := frame.index[-1]).lower() in _TOTALS:
+        label = str(frame.index[-1]) if len(frame) > 1 else ""
+        if TOTAL.fullmatch(label.title()) or label.lower() == "all":  # As pandas.crosstab has it.
             cells = np.nan_to_num(as_array(frame, np.float64))
             if np.allclose(cells[:-1].sum(axis=0), cells[-1]):
                 warnings.warn(f"The matrix's totals, {label!r}, are left out.", stacklevel=4)

@@ -42,7 +42,7 @@ def number_rows(table: Table, options: ReadOptions, first_row: int = 0) -> Table
     """
     unmarked = not any(role in table for role in ("episode", "next_context", *FLAGS))
     # Logged chances of actions, with nothing to mark episodes, suggest a bandit.
-    chances = "action_probability" in table and "episode" not in options.schema.chosen
+    chances = "action_probability" in table and "episode" not in options.spec.chosen
     bandit = unmarked and chances and "step" not in table and not table.spare
     bandit |= options.layout == "bandit"
     # A row that is a whole episode, or a transition with no step, may stand for many like it.

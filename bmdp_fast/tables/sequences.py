@@ -16,6 +16,7 @@ from bmdp_fast._support.arguments import (
 )
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.markers import Markers
+from bmdp_fast.tables.table import spread
 
 
 def episode_fields(
@@ -81,8 +82,8 @@ def _cut_at_markers(
     contexts: Array, columns: dict[str, Array], lengths: Ints, n_steps: Ints, markers: Markers
 ) -> _Pieces:
     """Leave out the marked contexts, and every step that has one or has a marked action."""
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    acts = np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners] < n_steps[owners]
+    owners, steps = spread(lengths)
+    acts = steps < n_steps[owners]
     present, usable = ~markers.flag("context", contexts), acts.copy()
     if not present.any():
         raise ValueError("Every context is one of the values in missing.")

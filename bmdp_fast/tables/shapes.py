@@ -17,7 +17,7 @@ import pandas as pd
 from bmdp_fast._kernels.types import Ints
 from bmdp_fast.tables.columns import (
     ID_ROLES,
-    Schema,
+    TableSpec,
     VectorError,
     is_index,
     is_weight,
@@ -27,9 +27,19 @@ from bmdp_fast.tables.columns import (
     step_series,
 )
 from bmdp_fast.tables.spelling import NULLS, as_integers
-from bmdp_fast.tables.table import Coded, Column, Table, coded_text, join_columns, padded
+from bmdp_fast.tables.table import (
+    Cells,
+    Coded,
+    Table,
+    as_coded,
+    coded_text,
+    join_columns,
+    padded,
+    spread,
+)
 
-SAMPLE_ROWS = 20  # Below a header, from which its table's shape is told.
+# A table's shape is told from this many rows: enough to see ids recur, and quick at any width.
+SAMPLE_ROWS = 20
 # Of lines that each hold an episode, at least this share has several ids: many may have only one.
 SEVERAL_IDS = 0.25
 PATH_NAME = re.compile(r".*(path|journey|route|sequence|trace)s?")
@@ -46,24 +56,24 @@ class MatrixError(ValueError):
         return f"{self.args[0]} holds a matrix, not episodes. Read it with read_counts."
 
 
-def may_have_shape(schema: Schema, header: Sequence[Any]) -> bool:
+def may_have_shape(spec: TableSpec, header: Sequence[Any]) -> bool:
     """Tell whether `with_shape` needs to see a table's first rows."""
-    if "episode" not in schema.usual or schema.vectors or schema.layout not in ("auto", "paths"):
+    if not spec.is_id_log or spec.layout not in ("auto", "paths"):
         return False
-    found = schema.candidates(header).keys()
+    found = spec.candidates(header).keys()
     return not ({"episode", "context"} <= found and found & {"action", "next_context"})
 
 
 def with_shape(
-    schema: Schema, header: Sequence[Any], rows: list[list[str]], *, tabular: bool = True
-) -> Schema:
-    """Return the schema with the layout that a header and the first rows below it show."""
-    if not may_have_shape(schema, header):
-        return schema
-    if (paths := _as_paths(schema, header, rows)) is not None:
+    spec: TableSpec, header: Sequence[Any], rows: list[list[str]], *, tabular: bool = True
+) -> TableSpec:
+    """Return the spec with the layout that a header and the first rows below it show."""
+    if not may_have_shape(spec, header):
+        return spec
+    if (paths := _as_paths(spec, header, rows)) is not None:
         return paths
-    shape = schema.layout == "auto" and guess_shape(schema, header, rows, tabular=tabular)
-    return replace(schema, layout=shape) if shape else schema
+    shape = spec.layout == "auto" and guess_shape(spec, header, rows, tabular=tabular)
+    return replace(spec, layout=shape) if shape else spec
 
 
 def are_paths(texts: Sequence[str]) -> bool:
@@ -78,38 +88,38 @@ def split_path(text: str) -> list[str]:
     return ids if ids[-1] or len(ids) == 1 else ids[:-1]
 
 
-def _as_paths(schema: Schema, header: Sequence[Any], rows: list[list[str]]) -> Schema | None:
-    """Return a schema for the table's column of paths, if it has one and a row per episode."""
+def _as_paths(spec: TableSpec, header: Sequence[Any], rows: list[list[str]]) -> TableSpec | None:
+    """Return a spec for the table's column of paths, if it has one and a row per episode."""
 
     def cells(at: int) -> list[str]:
         return [row[at] for row in rows if at < len(row) and row[at]]
 
-    columns = schema.candidates(header).get("context") or range(len(header))
+    columns = spec.candidates(header).get("context") or range(len(header))
     arrowed = [at for at in columns if are_paths(cells(at))]
     if len(arrowed) != 1:
         return None
     name = str(header[arrowed[0]])
     if _ARROW.search(name) or any(name in split_path(cell) for cell in cells(arrowed[0])):
         return None  # The first line is a path too, and no header.
-    paths = replace(schema, layout="paths", chosen={**schema.chosen, "context": header[arrowed[0]]})
+    paths = replace(spec, layout="paths", chosen={**spec.chosen, "context": header[arrowed[0]]})
     found = paths.candidates(header)
     # Otherwise such text may be one id, as the trail to a page is.
     keys = [at for at in found.get("episode", []) if not is_weight(header[at])]
     ids = list(zip(*map(cells, keys), strict=False))
     stepless = "step" not in found or PATH_NAME.fullmatch(plain(name))
-    apart = len(set(ids)) == len(ids) and schema.chosen.get("episode", "") is not None
+    apart = len(set(ids)) == len(ids) and spec.chosen.get("episode", "") is not None
     plain_table = stepless and apart and not {"action", "next_context"} & found.keys()
-    return paths if schema.layout == "paths" or plain_table else None
+    return paths if spec.layout == "paths" or plain_table else None
 
 
 def guess_shape(
-    schema: Schema, header: Sequence[Any], rows: list[list[str]], *, tabular: bool = True
+    spec: TableSpec, header: Sequence[Any], rows: list[list[str]], *, tabular: bool = True
 ) -> str | None:
     """Return "matrix" or "wide" where a header and the first rows below it leave no doubt.
 
     Unless the source is known to be `tabular`, the header might be an episode, and must name ids.
     """
-    found, names = schema.candidates(header), [str(name) for name in header]
+    found, names = spec.candidates(header), [str(name) for name in header]
     labels = [row[0] for row in rows if row]
     shared = sum(map(set(names[1:]).__contains__, labels))
     counts = all(
@@ -126,10 +136,8 @@ def guess_shape(
         and not {"episode", "step", "next_context"} & found.keys()
     ):
         return "matrix"
-    series, cells = (
-        {names[at] for at in step_series(header)},
-        {cell for row in rows for cell in row},
-    )
+    series = {names[at] for at in step_series(header)}
+    cells = {cell for row in rows for cell in row}
     if len(series) < 3 or series & cells or found.keys() - {"episode", "count"}:
         return None
     has_ids = "episode" in found or is_index(names[0]) or plain(names[0]) == "id"
@@ -138,15 +146,15 @@ def guess_shape(
     return "wide" if (has_ids or unlike) and max(map(len, rows), default=0) <= len(names) else None
 
 
-def reshaped(table: Table, schema: Schema) -> Table:
+def reshaped(table: Table, spec: TableSpec) -> Table:
     """Return a table with a row per step, a column per role, and its declared markers emptied."""
-    if schema.layout == "paths":
+    if spec.layout == "paths":
         table = _split_paths(table)
-    table = table.marked(schema.markers)
-    if schema.layout == "wide":
+    table = table.marked(spec.markers)
+    if spec.layout == "wide":
         table = _unfold(table)
     for role in ID_ROLES:
-        if f"{role} 2" in table and role not in schema.vector_roles:
+        if f"{role} 2" in table and role not in spec.vector_roles:
             table = _combine(table, role)
     return table
 
@@ -159,20 +167,17 @@ def _split_paths(table: Table) -> Table:
             f"to none of its steps. Leave it out with {option(role_of(name), None)}."
         )
     table.require("context")
-    column = table.columns["context"]
-    column = column if isinstance(column, Coded) else Coded(*pd.factorize(column))
+    column = as_coded(table.columns["context"])
     paths = [split_path(str(text)) for text in column.values]
     sizes = np.array([len(path) for path in paths], dtype=np.int64)
     ids = np.fromiter(chain.from_iterable(paths), dtype=object)
-    lengths = sizes[column.codes]
-    rows = np.repeat(np.arange(len(table)), lengths)
-    steps = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+    rows, steps = spread(sizes[column.codes])
     cells = coded_text(*pd.factorize(ids), trim=False)
     contexts = cells[(np.cumsum(sizes) - sizes)[column.codes][rows] + steps]
     return _as_episodes(table.without("step"), rows, steps, contexts)
 
 
-def _as_episodes(table: Table, rows: Ints, steps: Ints, contexts: Column) -> Table:
+def _as_episodes(table: Table, rows: Ints, steps: Ints, contexts: Cells) -> Table:
     """Return a row for each of the contexts, which came from `rows` that each hold an episode."""
     table = table.without("context").take(rows)
     table = replace(table, columns={**table.columns, "context": contexts}, spare=())
@@ -182,12 +187,11 @@ def _as_episodes(table: Table, rows: Ints, steps: Ints, contexts: Column) -> Tab
 
 def _combine(table: Table, role: str) -> Table:
     """Join the columns of a role into one id, spelled as a tuple is. It is empty if any part is."""
-    names = [name for name in table.columns if role_of(name) == role]
+    names = table.parts(role)
     filled = ~np.any([table.missing(name) for name in names], axis=0)
     words, parts, codes = [], [], np.zeros(np.count_nonzero(filled), np.int64)
     for name in names:
-        column = table.columns[name][filled]
-        column = column.compact() if isinstance(column, Coded) else Coded(*pd.factorize(column))
+        column = as_coded(table.columns[name][filled])
         words.append([_word(table, name, value) for value in column.values])
         # Only a chunk of the column may be here, so a -1 cannot be told from other negative ids.
         numbers = as_integers(words[-1])
@@ -215,7 +219,7 @@ def _word(table: Table, name: str, value: Any) -> str:
 
 def _unfold(table: Table) -> Table:
     """Spread a wide table into a row per context. Empty cells at a row's ends are padding."""
-    names = [name for name in table.columns if role_of(name) == "context"]
+    names = table.parts("context")
     absent = np.stack([table.missing(n) | table.holds(n, NULLS.__contains__) for n in names], 1)
     begun, unfinished = np.cumsum(~absent, axis=1), np.cumsum(~absent[:, ::-1], axis=1)[:, ::-1]
     rows, steps = np.nonzero((begun > 0) & (unfinished > 0))

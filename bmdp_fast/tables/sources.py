@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from bmdp_fast._support.arguments import is_arrow_table
 from bmdp_fast.tables.columns import ReadOptions
-from bmdp_fast.tables.formats.files import file_tables, list_files, no_rows
+from bmdp_fast.tables.formats.files import WHOLE_CHUNK_SIZE, file_tables, list_files, no_rows
 from bmdp_fast.tables.formats.memory import memory_table
 from bmdp_fast.tables.rows import number_rows
 from bmdp_fast.tables.shapes import MatrixError
@@ -24,7 +24,7 @@ def whole_log(path: Any, options: ReadOptions) -> Table:
 
 def joined_log(source: Any, options: ReadOptions) -> Table:
     """Return all the rows of a frame, or of files that are listed already."""
-    return join_tables(list(log_tables(source, options, 4 * CHUNK_SIZE)))
+    return join_tables(list(log_tables(source, options, WHOLE_CHUNK_SIZE)))
 
 
 def is_in_memory(source: Any) -> bool:
@@ -35,7 +35,7 @@ def is_in_memory(source: Any) -> bool:
 def numbered_tables(source: Source, options: ReadOptions, chunk_size: int) -> Iterator[Table]:
     """Yield the chunks of one file of a log, each with episodes and steps."""
     row = 0
-    for table in filter(len, file_tables(source, options.schema, chunk_size)):
+    for table in filter(len, file_tables(source, options.spec, chunk_size)):
         yield number_rows(table, options, row)
         row += len(table)
 
@@ -45,7 +45,7 @@ def log_tables(source: Any, options: ReadOptions, chunk_size: int) -> Iterator[T
     if sp.issparse(source):
         raise MatrixError("The source")
     if is_in_memory(source):
-        yield number_rows(memory_table(source, options.schema), options)
+        yield number_rows(memory_table(source, options.spec), options)
         return
     tables = (table for file in source for table in numbered_tables(file, options, chunk_size))
     if (first := next(tables, None)) is None:

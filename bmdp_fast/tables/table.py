@@ -30,7 +30,8 @@ from bmdp_fast.tables.spelling import (
 
 # Rows that a column of counts may be spelled out to, which takes about a gigabyte.
 MAX_REPEATED = 5 * 10**7
-# A place is a file's number, shifted by this much, plus a line or row of that file.
+# A place is a file's number, shifted by this much, plus a line or row of that file. In 64 bits that
+# leaves room for millions of files of a million million rows.
 FILE_SHIFT = 40
 
 
@@ -75,10 +76,21 @@ class Coded:
         return Coded(renumbered[self.codes], self.values[used[:-1]])
 
 
-Column = Array | Coded
+Cells = Array | Coded
 
 
-def padded(column: Column, filled: Array) -> Column:
+def as_coded(column: Cells) -> Coded:
+    """Return any column as positions among the values that its rows hold."""
+    return column.compact() if isinstance(column, Coded) else Coded(*pd.factorize(column))
+
+
+def spread(lengths: Ints) -> tuple[Ints, Ints]:
+    """Return the episode and the step of each context, for episodes of these lengths."""
+    episodes = np.repeat(np.arange(len(lengths)), lengths)
+    return episodes, np.arange(len(episodes)) - (np.cumsum(lengths) - lengths)[episodes]
+
+
+def padded(column: Cells, filled: Array) -> Cells:
     """Spread a column over the `filled` rows, and leave the others empty."""
     if filled.all():
         return column
@@ -86,7 +98,7 @@ def padded(column: Column, filled: Array) -> Column:
         vectors = np.full((len(filled), *column.shape[1:]), np.nan, np.result_type(column, "f4"))
         vectors[filled] = column
         return vectors
-    column = column if isinstance(column, Coded) else Coded(*pd.factorize(column))
+    column = as_coded(column)
     codes = np.full(len(filled), -1, np.int32)
     codes[filled] = column.codes
     return Coded(codes, column.values)
@@ -100,7 +112,7 @@ def coded_text(codes: Ints, texts: Array, *, trim: bool) -> Coded:
     return Coded(codes.astype(np.int32, copy=False), values)
 
 
-def as_column(name: str, values: Any) -> Column:
+def as_column(name: str, values: Any) -> Cells:
     """Take a Series or an array as a column, without changing the type of any value."""
     if isinstance(values, np.ma.MaskedArray):
         return padded(as_column(name, values.compressed()), ~np.ma.getmaskarray(values))
@@ -136,14 +148,14 @@ def _untyped(value: Any) -> Any:
     return str(value) if isinstance(value, UUID) else value
 
 
-def join_columns(columns: Sequence[Column], *, spelled: bool) -> Column:
+def join_columns(columns: Sequence[Cells], *, spelled: bool) -> Cells:
     """Put columns end to end."""
     if len(columns) == 1:
         return columns[0]
     arrays = [column for column in columns if not isinstance(column, Coded)]
     if len(arrays) == len(columns) and len({array.dtype.kind for array in arrays}) == 1:
         return np.concatenate(arrays)
-    parts = [c.compact() if isinstance(c, Coded) else Coded(*pd.factorize(c)) for c in columns]
+    parts = list(map(as_coded, columns))
     values = [part.values for part in parts if len(part.values)] or [parts[0].values]
     if len({array.dtype for array in values}) > 1:
         as_text = spelled and any(array.dtype == object for array in values)
@@ -188,7 +200,7 @@ class Table:
         Roles whose ids are text because of rows that are not in this table.
     """
 
-    columns: Mapping[str, Column]
+    columns: Mapping[str, Cells]
     places: Ints
     origins: Mapping[int, str]
     spelled: bool = False
@@ -207,6 +219,10 @@ class Table:
     def __contains__(self, role: str) -> bool:
         return role in self.columns
 
+    def parts(self, *roles: str) -> list[str]:
+        """Return the names of all the columns of some roles, such as "done" and "done 2"."""
+        return [name for name in self.columns if role_of(name) in roles]
+
     def take(self, rows: Any) -> "Table":
         """Return the rows that a mask, a slice or an array of positions picks."""
         columns = {role: column[rows] for role, column in self.columns.items()}
@@ -218,7 +234,7 @@ class Table:
         columns = {r: c.compact() if isinstance(c, Coded) else c for r, c in table.columns.items()}
         return replace(table, columns=columns)
 
-    def adding(self, **columns: Column) -> "Table":
+    def adding(self, **columns: Cells) -> "Table":
         """Return the table with columns that its source lacked."""
         return replace(self, columns={**self.columns, **columns}, made=self.made | set(columns))
 
@@ -260,7 +276,7 @@ class Table:
     def repeats(self) -> Floats:
         """Return how many times each row occurred: the sum of its counts."""
         total = np.zeros(len(self))
-        for name in (name for name in self.columns if role_of(name) == "count"):
+        for name in self.parts("count"):
             counts = self.numbers(name)
             for row in np.flatnonzero(~(counts >= 0) | (counts != np.floor(counts)))[:1]:
                 self.refuse(
@@ -314,11 +330,9 @@ class Table:
         parts = [self.columns[role][pick] for role, pick in zip(roles, picks, strict=True)]
         column = join_columns(parts, spelled=self.spelled)
         name, as_text = roles[0], self.spelled and roles[0] in self.text
-        if not isinstance(column, Coded):
-            if column.dtype.kind in "iub" and not as_text:
-                return vocabulary.encode(name, column)
-            column = Coded(*pd.factorize(column))
-        column = column.compact()
+        if not isinstance(column, Coded) and column.dtype.kind in "iub" and not as_text:
+            return vocabulary.encode(name, column)
+        column = as_coded(column)
         values = column.values
         try:
             if self.spelled and (as_text or values.dtype == object):
@@ -381,7 +395,7 @@ class Table:
     def flags(self, *roles: str) -> Array:
         """Flag the rows where any column of some roles says yes. An empty cell says no."""
         raised = np.zeros(len(self), dtype=bool)
-        for name in (name for name in self.columns if role_of(name) in roles):
+        for name in self.parts(*roles):
             mend = f"If it is no flag, leave it out with {option(role_of(name), None)}."
             numbers = np.nan_to_num(self.numbers(name, f"is no flag, such as 1 or true. {mend}"))
             for row in np.flatnonzero((numbers != 0) & (numbers != 1))[:1]:

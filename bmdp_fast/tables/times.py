@@ -22,7 +22,8 @@ _TIME_OF_DAY = (
     r"(?i)^\s*(?:(\d{1,5}) days?,? )?(\d{1,6}):([0-5]\d)(?::([0-6]\d))?([.,]\d+)?"
     r"\s?(?:([ap])\.?m\.?)?\s*$"
 )
-_HOUR = 3600
+_HOUR = 3600  # In seconds.
+_IN_ORDER = 10  # Steps forward for each one back. Shuffled rows have about as many of each.
 _MAX_LENGTH = 100  # Of any date. Matching longer text can take minutes.
 
 
@@ -118,7 +119,7 @@ def _read_clock(table: Table, texts: pd.Series, codes: Ints, episodes: Ints) -> 
     unsorted = np.isin(episodes[rows[1:]], episodes[rows[1:]][jumps < 0])
     # Rows out of order are sorted, but a clock also goes back when a new day starts. That is likely
     # if the other way round the clock is shorter, or if rows in order go back by hours at once.
-    ordered = 10 * np.count_nonzero(jumps < 0) < np.count_nonzero(jumps > 0)
+    ordered = _IN_ORDER * np.count_nonzero(jumps < 0) < np.count_nonzero(jumps > 0)
     doubtful = (unsorted & (np.abs(jumps) > 12 * _HOUR)) | (ordered & (jumps < -_HOUR))
     for at in np.flatnonzero(doubtful)[:1]:
         table.refuse(

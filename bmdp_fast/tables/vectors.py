@@ -22,17 +22,15 @@ from bmdp_fast.tables import schema as features
 from bmdp_fast.tables.columns import (
     USUAL_NAMES,
     ReadOptions,
-    Schema,
+    TableSpec,
     date_beside,
     is_index,
     next_column,
     numbered_series,
     option,
     plain,
-    role_of,
     unsure,
 )
-from bmdp_fast.tables.markers import Markers
 from bmdp_fast.tables.rows import FlatLog, flat_log
 from bmdp_fast.tables.sources import whole_log
 from bmdp_fast.tables.spelling import NULLS, are_words
@@ -62,7 +60,7 @@ def vector_fields(source: Any, options: ReadOptions) -> tuple[dict[str, Any], Fl
         table = whole_log(source, replace(options, whole_names=_WHOLE))
     schema, n = None, len(table)
     roles = [role for role in ("context", "next_context") if role in table]
-    if any(_holds_arrays(table, name) for name in _parts(table, *roles)):
+    if any(_holds_arrays(table, name) for name in table.parts(*roles)):
         observations = _arrays(table, roles)
         absent = _have_gaps(observations)
     else:
@@ -94,22 +92,12 @@ class _VectorOptions(ReadOptions):
     whole_names: tuple[str, ...] = USUAL_NAMES["context"]
 
     @cached_property
-    def schema(self) -> Schema:
-        chosen = {} if self.columns is None else self.columns
+    def spec(self) -> TableSpec:
         usual = USUAL_NAMES | {"context": self.whole_names}
-        return _Schema(
-            usual,
-            ("context",),
-            chosen,
-            layout=self.layout,
-            names=self.names,
-            encoding=self.encoding,
-            markers=Markers.of(self.missing),
-            vectors=True,
-        )
+        return self.describe(_VectorSpec, usual=usual, vectors=True)
 
 
-class _Schema(Schema):
+class _VectorSpec(TableSpec):
     def candidates(self, header: Sequence[Any]) -> dict[str, list[int]]:
         """Return the positions for each role, where a vector may have many."""
         found = super().candidates(header)
@@ -147,10 +135,6 @@ class _Schema(Schema):
         return roles
 
 
-def _parts(table: Table, *roles: str) -> list[str]:
-    return [name for name in table.columns if role_of(name) in roles]
-
-
 def _holds_arrays(table: Table, name: str) -> bool:
     return isinstance(column := table.columns[name], np.ndarray) and column.ndim > 1
 
@@ -160,12 +144,12 @@ def _is_one_feature(table: Table) -> bool:
     if "context 2" in table or _holds_arrays(table, "context"):
         return False
     others = tuple(names for names in USUAL_NAMES["context"] if names not in _WHOLE)
-    return bool(Schema({"context": others}, ()).candidates([table.names["context"]]))
+    return bool(TableSpec({"context": others}, ()).candidates([table.names["context"]]))
 
 
 def _features(table: Table, roles: list[str], source: Any) -> tuple[features.Schema, Floats]:
     """Return the schema of the features, and the observations above any next ones."""
-    own, *later = (_parts(table, role) for role in roles)
+    own, *later = (table.parts(role) for role in roles)
     if later and len(later[0]) != len(own):
         names = ([table.names[name] for name in parts] for parts in (own, later[0]))
         raise ValueError(
@@ -283,7 +267,7 @@ def _arrays(table: Table, roles: list[str]) -> Array:
 def _vectors(table: Table, role: str) -> Array:
     """Return a role's columns side by side, with NaN for an empty cell."""
     parts = []
-    for name in _parts(table, role):
+    for name in table.parts(role):
         if isinstance(column := table.columns[name], np.ndarray) and column.ndim > 1:
             parts.append(column)
         else:

@@ -139,7 +139,7 @@ def tally_partition(
     frame: pd.DataFrame, number: int, options: ReadOptions
 ) -> tuple[Tally | None, Shape]:
     """Count one partition of a frame."""
-    table = memory_table(frame, options.schema, Source(partition_name(number, None), number))
+    table = memory_table(frame, options.spec, Source(partition_name(number, None), number))
     _refuse_printed_tuples(table, frame)
     numbered = number_rows(table, options)
     shape = Shape(len(table) if "episode" in table else len(frame), numbered.made - table.made)

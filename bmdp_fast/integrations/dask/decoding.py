@@ -158,7 +158,7 @@ def distribute(source: Any, options: ReadOptions, shard_size: int, progress: boo
     named = spell_like(context_ids, options.terminal_contexts) if final is None else []
     terminal = [*named, *context_ids[n_contexts - has_end :]]
     ending = terminal if final is None else [*terminal, *final]
-    options.schema.markers.check_log(context_ids, action_ids, ending)
+    options.spec.markers.check_log(context_ids, action_ids, ending)
     declared = vocabulary.terminal_codes(context_ids, terminal)
 
     starts = np.zeros(n_contexts, np.int64)

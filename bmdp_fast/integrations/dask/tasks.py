@@ -11,7 +11,7 @@ import pyarrow as pa
 from bmdp_fast._support.extras import require
 from bmdp_fast._support.progress import progress_bar
 
-FAN_IN = 4
+FAN_IN = 4  # Results that one task merges. It holds them all, and fewer would make the tree deep.
 
 
 def task(function: Callable[..., Any], *inputs: Any, **constants: Any) -> Any:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 else:
     gymnasium = require("gymnasium", "gym")
 
-DISCOUNT = 0.99
+DISCOUNT = 0.99  # The field's usual choice, which looks about a hundred steps ahead.
 
 
 def learn_online(

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from bmdp_fast._support.arguments import as_pandas
-from bmdp_fast.tables.columns import Schema
+from bmdp_fast.tables.columns import TableSpec
 from bmdp_fast.tables.formats.blocks import extension, parsing
 from bmdp_fast.tables.formats.memory import memory_table, typed_table
 from bmdp_fast.tables.labels import is_unlabelled
@@ -75,7 +75,7 @@ def count_rows(path: Path, limit: int) -> int:
     return total
 
 
-def arrow_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
+def arrow_tables(source: Source, spec: TableSpec, chunk_size: int) -> Iterator[Table]:
     """Yield the rows of a file, about `chunk_size` at a time."""
     path, kind = source.path, ARROW[extension(source.path)]
     with parsing(path, kind):
@@ -99,23 +99,22 @@ def arrow_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Ta
                 frame = as_pandas(pa.table(batch))
             yield frame
 
-    if not schema.usual:  # The ids of a table of features may be an index.
+    if not spec.usual:  # The ids of a table of features may be an index.
         with parsing(path, kind):
             whole = pa.Table.from_batches(file.batches(own, chunk_size), file.fields).to_pandas()
         # Beside a first column of text, numbers with no name are left over from filtering.
         leftover = whole.index.names == [None] and whole.index.dtype.kind == "i"
         leftover = leftover and (is_unlabelled(whole.index) or whole.dtypes.iloc[0].kind == "O")
-        yield memory_table(whole.reset_index(drop=leftover), schema, source)
+        yield memory_table(whole.reset_index(drop=leftover), spec, source)
         return
-    rivals = {at for found in schema.candidates([*own, *ranges]).values() for at in found[1:]}
-    names = [*own, *(name for at, name in enumerate(ranges, len(own)) if at not in rivals)]
-    if may_have_shape(schema, names):
+    names = [*own, *spec.with_index(own, ranges)]
+    if may_have_shape(spec, names):
         with parsing(path, kind):
             read = [field.name for field in file.fields if _is_plain(field.type)]
             first = next(file.batches(read, SAMPLE_ROWS), None) if read else None
             head = [] if first is None else first.slice(0, SAMPLE_ROWS).to_pylist()
-        schema = with_shape(schema, names, [[str(row.get(n, "")) for n in names] for row in head])
-    roles, row = schema.select(names, str(path), source.keys).roles, 0
+        spec = with_shape(spec, names, [[str(row.get(n, "")) for n in names] for row in head])
+    roles, row = spec.select(names, str(path), source.keys).roles, 0
     wanted = {names[at] for at in roles.values() if at < len(own)} or set(own[:1])
     for frame in frames(sorted(wanted), chunk_size):
         cells = dict(frame.items())
@@ -123,5 +122,5 @@ def arrow_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Ta
             part = index[row : row + len(frame)]
             cells[name] = np.arange(part.start, part.stop, part.step)
         by_position = {at: cells.get(name) for at, name in enumerate(names)}
-        yield typed_table(names, by_position.__getitem__, schema, source, row)
+        yield typed_table(names, by_position.__getitem__, spec, source, row)
         row += len(frame)

@@ -14,7 +14,7 @@ EXCEL = (".xlsx", ".xlsm")
 SAMPLE_BYTES = 2**16
 # What is held whole takes about ten times its size once parsed. These keep that to a few gigabytes.
 MAX_LINE_BYTES, MAX_WHOLE_BYTES = 2**26, 2**28
-_PIECE_BYTES = 2**20
+_PIECE_BYTES = 2**20  # Unpacked at a time, so that a limit is never passed by much.
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),

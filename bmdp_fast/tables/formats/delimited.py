@@ -8,27 +8,28 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
-from bmdp_fast.tables.columns import ID_ROLES, Schema, role_of
+from bmdp_fast.tables.columns import ID_ROLES, TableSpec, role_of
 from bmdp_fast.tables.formats.blocks import parsing
 from bmdp_fast.tables.formats.headers import UNIT, Header, is_comment
 from bmdp_fast.tables.formats.memory import make_table
 from bmdp_fast.tables.shapes import SAMPLE_ROWS
-from bmdp_fast.tables.table import Column, Source, Table, coded_text
+from bmdp_fast.tables.table import Cells, Source, Table, coded_text
 
 
 def delimited_tables(
-    blocks: Iterable[bytes], header: Header, schema: Schema, source: Source
+    blocks: Iterable[bytes], header: Header, spec: TableSpec, source: Source
 ) -> Iterator[Table]:
     """Yield a table for each block of the lines below a header."""
-    chosen = schema.select(header.names, str(source.path), source.keys)
+    chosen = spec.select(header.names, str(source.path), source.keys)
     wanted = sorted({at for at in chosen.roles.values() if at < len(header.names)} | {0})
-    line, parts = header.line + 2, schema.vector_roles
+    line, parts = header.line + 2, spec.vector_roles
     for block in blocks:
         cells = _parse_block(block, header, wanted, source, line)
 
-        def fetch(role: str, at: int, cells: Any = cells) -> Column:
+        def fetch(role: str, at: int, cells: Any = cells) -> Cells:
             is_id = role_of(role) in ID_ROLES and not (
                 role_of(role) in parts and f"{role_of(role)} 2" in chosen.roles
             )
@@ -105,10 +106,10 @@ def _parse_block(block: bytes, header: Header, wanted: list[int], source: Source
     return pa.concat_tables([cells, parse("".join(mended).encode())]).take(order)
 
 
-def _column(cells: Any, is_id: bool, semicolons: bool) -> Column:
+def _column(cells: Any, is_id: bool, semicolons: bool) -> Cells:
     """Convert a column where its spelling leaves no doubt, which is much quicker than later."""
     kinds = [pa.int64()] if is_id or semicolons else [pa.int64(), pa.float64()]
-    if is_id and (cells.null_count or not all(map(_start_plainly, cells.chunks))):
+    if is_id and (cells.null_count or not _start_plainly(cells)):
         kinds = []
     for kind in kinds:
         with suppress(pa.ArrowInvalid):
@@ -121,8 +122,4 @@ def _column(cells: Any, is_id: bool, semicolons: bool) -> Column:
 
 def _start_plainly(cells: Any) -> bool:
     """Tell whether no cell starts like 007, +7 or 0x7, which parse as integers but are ids."""
-    if not len(cells):
-        return True
-    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
-    first = np.frombuffer(cells.buffers()[2], np.uint8)[offsets[:-1]]
-    return bool(((first > ord("0")) | (np.diff(offsets) == 1)).all())
+    return bool(pc.all(pc.or_(pc.greater_equal(cells, "1"), pc.equal(cells, "0"))).as_py())

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from bmdp_fast._support.stamps import stamp_of
-from bmdp_fast.tables.columns import Schema, option
+from bmdp_fast.tables.columns import TableSpec, option
 from bmdp_fast.tables.formats.arrow import ARROW, arrow_tables, count_rows
 from bmdp_fast.tables.formats.blocks import (
     EXCEL,
@@ -31,8 +31,9 @@ from bmdp_fast.tables.table import Source, Table, join_tables
 
 JSON, NUMPY = (".jsonl", ".ndjson", ".json"), (".npy", ".npz")
 KNOWN = (*ARROW, *JSON, *TABULAR, *EXCEL, *NUMPY, ".txt", ".dat", ".mtx")
-# The bytes that a row is taken to fill, to turn rows into the size of a block of text.
+# To turn rows into the size of a block of text: an episode, a step and a context fill about this.
 ROW_BYTES = 16
+WHOLE_CHUNK_SIZE = 2**22  # Rows of a file that is kept whole, for which joining chunks is the cost.
 
 
 def as_path(path: Any) -> Path:
@@ -127,22 +128,22 @@ def _folder_keys(files: list[Path], given: list[Path]) -> list[dict[str, Any]]:
     return keys
 
 
-def file_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
+def file_tables(source: Source, spec: TableSpec, chunk_size: int) -> Iterator[Table]:
     """Yield the rows of a file, about `chunk_size` at a time."""
     kind = extension(source.path)
-    if kind == ".mtx" or schema.layout == "matrix":
+    if kind == ".mtx" or spec.layout == "matrix":
         raise MatrixError(source.path)
-    if schema.names is not None and kind in (*ARROW, *JSON, ".npz"):
+    if spec.names is not None and kind in (*ARROW, *JSON, ".npz"):
         raise ValueError(f"{source.path} names its own columns. Pass columns in place of names.")
     if kind in (".xls", ".ods"):
         raise ValueError(f"{source.path} is a kind of workbook that is not read. Save it as .xlsx.")
     if kind in ARROW:
-        return arrow_tables(source, schema, chunk_size)
+        return arrow_tables(source, spec, chunk_size)
     if kind in JSON:
-        return _json_tables(source, schema, chunk_size)
+        return _json_tables(source, spec, chunk_size)
     if kind in NUMPY:
-        return _numpy_tables(source, schema, chunk_size)
-    return text_tables(source, schema, chunk_size * ROW_BYTES)
+        return _numpy_tables(source, spec, chunk_size)
+    return text_tables(source, spec, chunk_size * ROW_BYTES)
 
 
 def no_rows(files: list[Source]) -> ValueError:
@@ -152,20 +153,20 @@ def no_rows(files: list[Source]) -> ValueError:
     )
 
 
-def whole_table(files: list[Source], schema: Schema) -> Table:
+def whole_table(files: list[Source], spec: TableSpec) -> Table:
     """Read files into one table."""
-    tables = [table for file in files for table in file_tables(file, schema, 2**22) if len(table)]
-    if not tables:
+    chunks = (table for file in files for table in file_tables(file, spec, WHOLE_CHUNK_SIZE))
+    if not (tables := list(filter(len, chunks))):
         raise no_rows(files)
     return join_tables(tables)
 
 
-def _json_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
+def _json_tables(source: Source, spec: TableSpec, chunk_size: int) -> Iterator[Table]:
     path, line = source.path, 1
     if extension(path) == ".json":
-        blocks = iter([whole_text(path, schema.encoding, "Save a record a line, as .jsonl.")])
+        blocks = iter([whole_text(path, spec.encoding, "Save a record a line, as .jsonl.")])
     else:
-        blocks = text_blocks(path, chunk_size * ROW_BYTES, schema.encoding)
+        blocks = text_blocks(path, chunk_size * ROW_BYTES, spec.encoding)
     header: list[str] = []
     for block in blocks:
         lines = split_lines(block)
@@ -177,13 +178,13 @@ def _json_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Ta
         first, header = not header, list(dict.fromkeys(chain(header, chain.from_iterable(records))))
         if first:
             rows = [[str(item.get(name)) for name in header] for item in records[:SAMPLE_ROWS]]
-            shaped = with_shape(schema, header, rows)
-            schema = schema if shaped.layout == "matrix" else shaped
+            shaped = with_shape(spec, header, rows)
+            spec = spec if shaped.layout == "matrix" else shaped
 
         def fetch(at: int, header: list[str] = header, records: Any = records) -> list[Any]:
             return [record.get(header[at]) for record in records]
 
-        yield typed_table(header, fetch, schema, source, np.array(numbers), unit)
+        yield typed_table(header, fetch, spec, source, np.array(numbers), unit)
 
 
 def _parse_json(path: Path, lines: list[str], line: int) -> tuple[list[Any], list[int], str]:
@@ -213,13 +214,13 @@ def _parse_json(path: Path, lines: list[str], line: int) -> tuple[list[Any], lis
     raise ValueError(f"{path} is not valid JSON Lines.")
 
 
-def _has_roles(keys: list[str], schema: Schema) -> bool:
-    return bool(Schema.candidates(schema, keys))
+def _has_roles(keys: list[str], spec: TableSpec) -> bool:
+    return bool(TableSpec.candidates(spec, keys))
 
 
-def _array_names(path: Path, keys: list[str], schema: Schema) -> list[str]:
+def _array_names(path: Path, keys: list[str], spec: TableSpec) -> list[str]:
     """Return the names of an archive's arrays as columns, unless they could as well be episodes."""
-    if "episode" not in schema.usual or schema.names_columns or _has_roles(keys, schema):
+    if not spec.is_log or spec.names_columns or _has_roles(keys, spec):
         return keys
     if len(keys) == 1:
         return ["context"]
@@ -230,7 +231,7 @@ def _array_names(path: Path, keys: list[str], schema: Schema) -> list[str]:
     )
 
 
-def _numpy_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[Table]:
+def _numpy_tables(source: Source, spec: TableSpec, chunk_size: int) -> Iterator[Table]:
     path, kind = source.path, "a NumPy file without pickled objects"
     if extension(path) == ".npz":
         with path.open("rb") as handle:
@@ -244,26 +245,24 @@ def _numpy_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[T
                 with parsing(path, kind):
                     return archive[keys[at]]
 
-            if schema.layout == "lines" and len(keys) > 1 and not _has_roles(keys, schema):
+            if spec.layout == "lines" and len(keys) > 1 and not _has_roles(keys, spec):
                 episodes = [fetch(at) for at in range(len(keys))]
-                yield typed_table(["context"], lambda _: episodes, schema, source)
+                yield typed_table(["context"], lambda _: episodes, spec, source)
             else:
-                yield typed_table(_array_names(path, keys, schema), fetch, schema, source)
+                yield typed_table(_array_names(path, keys, spec), fetch, spec, source)
         return
     with parsing(path, kind):
         array = np.atleast_1d(np.lib.format.open_memmap(path, mode="r"))
     if not array.nbytes:
         return
-    if schema.names is not None:
-        if array.shape[1:] != (len(schema.names),):
+    if spec.names is not None:
+        if array.shape[1:] != (len(spec.names),):
             raise ValueError(
-                f"names has {len(schema.names)} names, but {path} has shape {array.shape}."
+                f"names has {len(spec.names)} names, but {path} has shape {array.shape}."
             )
-        array = np.ascontiguousarray(array).view([(name, array.dtype) for name in schema.names])[
-            :, 0
-        ]
+        array = np.ascontiguousarray(array).view([(name, array.dtype) for name in spec.names])[:, 0]
     square = array.ndim == 2 and array.shape[0] == array.shape[1] > 1
-    if square and schema.layout != "lines" and not schema.vectors:
+    if square and spec.layout != "lines" and not spec.vectors:
         raise ValueError(
             f'{path} holds a square array. If its rows are episodes, pass layout="lines" (--layout '
             "lines); if it holds counts, "
@@ -274,4 +273,4 @@ def _numpy_tables(source: Source, schema: Schema, chunk_size: int) -> Iterator[T
     for row in range(0, len(array), step):
         part = np.array(array[row : row + step])
         cells = [part[name] for name in names] if names else [part]
-        yield typed_table(names or ["context"], cells.__getitem__, schema, source, row)
+        yield typed_table(names or ["context"], cells.__getitem__, spec, source, row)

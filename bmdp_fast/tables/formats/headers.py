@@ -6,11 +6,12 @@ from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
-from bmdp_fast.tables.columns import Schema, option, plain
+from bmdp_fast.tables.columns import TableSpec, option, plain
 
 SEPARATORS = (",", "\t", ";", "|", "::", " ")
 UNIT = "\x1f"  # It stands in for "::", since parsers take one character.
-# A header is looked for among this many lines that are neither blank nor comments.
+# A header is looked for among this many lines that are neither blank nor comments, which is more
+# than the title of any export takes.
 SEARCHED_LINES = 30
 
 
@@ -55,7 +56,7 @@ def content_lines(lines: list[str]) -> list[int]:
     return list(islice(numbers, SEARCHED_LINES))
 
 
-def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | None:
+def find_header(lines: list[str], spec: TableSpec, *, tabular: bool) -> Header | None:
     """Return the line that names most roles. Unless the file is `tabular`, ask for more proof."""
     content = content_lines(lines)
     # NumPy writes the header as a comment, right above the data.
@@ -68,8 +69,8 @@ def find_header(lines: list[str], schema: Schema, *, tabular: bool) -> Header | 
         below = next((lines[n] for n in content if n > number), None)
         for separator in SEPARATORS:
             names = split_cells(re.sub(r"^\s*#(?![,;\t|])", "", line), separator)
-            found = schema.candidates(names) if could_be_names(names) else {}
-            if schema.required[0] not in found or (len(names) == 1 and separator != ","):
+            found = spec.candidates(names) if could_be_names(names) else {}
+            if spec.required[0] not in found or (len(names) == 1 and separator != ","):
                 continue
             fits = below is None or len(split_cells(below, separator)) == len(names)
             if len(names) == 1 and below is not None:

@@ -18,14 +18,11 @@ _SEVERAL = re.compile(r"\S\s+\S|[0-9][,;][0-9]+[,;]")
 _DATED = re.compile(r"\d:\d\d|\d{4}[-/]\d\d?[-/]\d|\d[-/.]\d\d?[-/.]\d{4}")
 # Lines are a table if this share of them is as wide: the rest may be a title, or cut short.
 _AS_WIDE = 0.75
-_LINE_END = re.compile(r"\r\n|\n|\r")
 
 
 def split_lines(block: bytes) -> list[str]:
     """Split at line endings only; `str.splitlines` also splits at characters that ids may hold."""
-    text = block.decode()
-    lines = _LINE_END.split(text) if "\r" in text else text.split("\n")
-    return lines if lines[-1] else lines[:-1]
+    return [line.decode() for line in block.splitlines()]
 
 
 def _separator(sample: list[str]) -> str:

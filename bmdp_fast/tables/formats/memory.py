@@ -15,7 +15,7 @@ from bmdp_fast.tables.columns import (
     FLAGS,
     ID_ROLES,
     ColumnChoice,
-    Schema,
+    TableSpec,
     VectorError,
     role_of,
 )
@@ -25,29 +25,34 @@ from bmdp_fast.tables.markers import TOTAL
 from bmdp_fast.tables.sequences import unmasked_lengths
 from bmdp_fast.tables.shapes import SAMPLE_ROWS, MatrixError, may_have_shape, reshaped, with_shape
 from bmdp_fast.tables.spelling import AS_VECTORS, UNCALCULATED
-from bmdp_fast.tables.table import FILE_SHIFT, Coded, Column, Source, Table, as_column, padded
+from bmdp_fast.tables.table import (
+    FILE_SHIFT,
+    Cells,
+    Coded,
+    Source,
+    Table,
+    as_column,
+    padded,
+    spread,
+)
 
 
-def memory_table(data: Any, schema: Schema, source: Source = Source("frame")) -> Table:  # noqa: B008
+def memory_table(data: Any, spec: TableSpec, source: Source = Source("frame")) -> Table:  # noqa: B008
     """Take a frame or a mapping of columns. Rows are named by position, from 0."""
     data = data if hasattr(data, "select") else as_pandas(data)
     if is_arrow_table(data):  # Columns that are not read may be of types that pandas lacks.
         names = column_names(data)
         heads = zip(*(data[name][:SAMPLE_ROWS] for name in names), strict=True)
-        schema = _shaped(schema, names, heads, source)
+        spec = _shaped(spec, names, heads, source)
         return typed_table(
-            names, lambda at: as_pandas(data.select([names[at]])).iloc[:, 0], schema, source
+            names, lambda at: as_pandas(data.select([names[at]])).iloc[:, 0], spec, source
         )
     if isinstance(data, pd.DataFrame):
         labelled = not is_unlabelled(data.index)
         header = [data.index.name or "", *data.columns] if labelled else list(data.columns)
         heads = data.iloc[:SAMPLE_ROWS].itertuples(index=labelled, name=None)
-        schema = _shaped(schema, header, heads, source)
-        levels = [level for level in data.index.names if level not in (None, *data.columns)]
-        # A named index counts as a column, unless it would compete with one for a role.
-        roles = schema.candidates([*data.columns, *levels])
-        rivals = {at for positions in roles.values() for at in positions[1:]}
-        levels = [level for at, level in enumerate(levels, data.shape[1]) if at not in rivals]
+        spec = _shaped(spec, header, heads, source)
+        levels = spec.with_index(list(data.columns), data.index.names)
         frame = data.reset_index(levels) if levels else data
         tail = range(max(len(data) - SAMPLE_ROWS, 0), len(data) if data.shape[1] else 0)
         last = data.iloc[tail.start :]
@@ -55,7 +60,7 @@ def memory_table(data: Any, schema: Schema, source: Source = Source("frame")) ->
         return typed_table(
             list(frame.columns),
             lambda at: frame.iloc[:, at],
-            schema,
+            spec,
             source,
             labels=dict(zip(tail, last.index if named else last.iloc[:, 0], strict=False)),
         )
@@ -63,8 +68,8 @@ def memory_table(data: Any, schema: Schema, source: Source = Source("frame")) ->
         keys = list(data)
         if all(isinstance(cells, list) for cells in data.values()):
             heads = zip(*(cells[:SAMPLE_ROWS] for cells in data.values()), strict=False)
-            schema = _shaped(schema, keys, heads, source)
-        return typed_table(keys, lambda at: data[keys[at]], schema, source)
+            spec = _shaped(spec, keys, heads, source)
+        return typed_table(keys, lambda at: data[keys[at]], spec, source)
     raise TypeError(
         f"{source.path} must be a pandas, polars or Arrow table or a dict of arrays, got "
         f"{type(data).__name__}. Use Episodes.from_arrays for sequences, read_episodes for files."
@@ -76,18 +81,18 @@ def column_names(table: Any) -> list[str]:
     return list(table.column_names if hasattr(table, "column_names") else table.columns)
 
 
-def _shaped(schema: Schema, header: list[Any], rows: Iterable[Any], source: Source) -> Schema:
-    if header and may_have_shape(schema, header):
-        schema = with_shape(schema, header, [list(map(str, row)) for row in rows])
-    if schema.layout == "matrix":
+def _shaped(spec: TableSpec, header: list[Any], rows: Iterable[Any], source: Source) -> TableSpec:
+    if header and may_have_shape(spec, header):
+        spec = with_shape(spec, header, [list(map(str, row)) for row in rows])
+    if spec.layout == "matrix":
         raise MatrixError(source.path)
-    return schema
+    return spec
 
 
 def typed_table(
     header: Sequence[Any],
     fetch: Callable[[int], Any],
-    schema: Schema,
+    spec: TableSpec,
     source: Source,
     rows: int | Ints = 0,
     unit: str = "row",
@@ -95,7 +100,7 @@ def typed_table(
     labels: Mapping[int, Any] | None = None,
 ) -> Table:
     """Choose among the columns that `fetch` returns, and build a table of them."""
-    chosen = schema.select(header, str(source.path), source.keys)
+    chosen = spec.select(header, str(source.path), source.keys)
     return make_table(chosen, lambda _, at: _as_array(fetch(at)), source, rows, unit, labels=labels)
 
 
@@ -132,10 +137,10 @@ def make_table(
         names=names,
         spare=chosen.spare,
         weights=chosen.weights,
-        markers=chosen.schema.markers,
+        markers=chosen.spec.markers,
     )
-    nested = not spelled and "episode" in chosen.schema.usual and _is_nested(arrays.get("context"))
-    vectors = () if spelled else chosen.schema.vector_roles
+    nested = not spelled and chosen.spec.is_log and _is_nested(arrays.get("context"))
+    vectors = () if spelled else chosen.spec.vector_roles
     if nested and _holds_episodes(arrays, bool(vectors)):
         table = _unnest(table, arrays, vectors)
     elif vectors:
@@ -161,7 +166,7 @@ def make_table(
                 f"the {role_of(name)} is a formula with no stored result. Open the workbook in a "
                 "spreadsheet program, and save it.",
             )
-    return reshaped(table, chosen.schema)
+    return reshaped(table, chosen.spec)
 
 
 def _without_remarks(table: Table, chosen: ColumnChoice) -> Table:
@@ -199,7 +204,7 @@ def _without_totals(table: Table, chosen: ColumnChoice, labels: Mapping[int, Any
         return _without_totals(table.take(slice(-1)), chosen, labels)
     if markers.trusts("context") or markers.trusts(role):
         return table
-    ids = [name for name in table.columns if role_of(name) in ID_ROLES and name != first]
+    ids = [name for name in table.parts(*ID_ROLES) if name != first]
     if not ids or not all(table.missing(name)[-1] for name in ids):
         table.refuse(
             -1,
@@ -231,7 +236,7 @@ def _as_tuples(rows: Table, role: str, values: Any) -> Array:
     return np.fromiter(map(tuple, parts.tolist()), dtype=object, count=len(parts))
 
 
-def _flat_column(role: str, values: Any) -> Column:
+def _flat_column(role: str, values: Any) -> Cells:
     if values.ndim != 1:
         raise VectorError(
             f"The {role} column must hold one value per row, got shape {values.shape}."
@@ -239,7 +244,7 @@ def _flat_column(role: str, values: Any) -> Column:
     return as_column(role, values)
 
 
-def _column(role: str, values: Any, vectors: Sequence[str]) -> Column:
+def _column(role: str, values: Any, vectors: Sequence[str]) -> Cells:
     """Take a column which, if its role is among `vectors`, may have an array in each row."""
     if role_of(role) not in vectors or not _is_nested(values):
         return _flat_column(role, values)
@@ -280,10 +285,9 @@ def _is_nested(values: Any) -> bool:
 def _unnest(rows: Table, arrays: Mapping[str, Any], vectors: Sequence[str]) -> Table:
     """Spread rows that each hold an episode, as lists, into a row per context."""
     lengths = _lengths(rows, "context", arrays["context"])
-    parent = np.repeat(np.arange(len(rows)), lengths)
-    steps = np.arange(len(parent)) - (np.cumsum(lengths) - lengths)[parent]
+    parent, steps = spread(lengths)
     last = steps == lengths[parent] - 1
-    columns: dict[str, Column] = {}
+    columns: dict[str, Cells] = {}
     for role, values in arrays.items():
         if role_of(role) in ("episode", "count") and not _is_nested(values):
             columns[role] = as_column(role, values)[parent]

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from bmdp_fast._support.extras import require
-from bmdp_fast.tables.columns import Schema
+from bmdp_fast.tables.columns import TableSpec
 from bmdp_fast.tables.formats import blocks
 from bmdp_fast.tables.formats.headers import (
     SEARCHED_LINES,
@@ -22,7 +22,7 @@ from bmdp_fast.tables.spelling import UNCALCULATED
 from bmdp_fast.tables.table import Source
 
 
-def sheet_text(source: Source, schema: Schema) -> bytes:
+def sheet_text(source: Source, spec: TableSpec) -> bytes:
     """Return the sheet that a source names or, if it names none, the only one with a table."""
     openpyxl, path = require("openpyxl", "excel"), source.path
     with path.open("rb") as file:
@@ -32,7 +32,7 @@ def sheet_text(source: Source, schema: Schema) -> bytes:
                 sheet.title: _as_text(islice(_rows(sheet), 2 * SEARCHED_LINES)).splitlines()
                 for sheet in book.worksheets
             }
-        title = _choose(source, schema, heads)
+        title = _choose(source, spec, heads)
         with blocks.parsing(path, "an Excel workbook"):
             text = _as_text(_values(file, book[title]))
     if len(text) > blocks.MAX_WHOLE_BYTES:
@@ -43,7 +43,7 @@ def sheet_text(source: Source, schema: Schema) -> bytes:
     return text.encode()
 
 
-def _choose(source: Source, schema: Schema, heads: dict[str, list[str]]) -> str:
+def _choose(source: Source, spec: TableSpec, heads: dict[str, list[str]]) -> str:
     """Return the sheet to read. A second table may go on, or be a copy of the first."""
     if source.sheet is not None:
         if source.sheet not in heads:
@@ -54,7 +54,7 @@ def _choose(source: Source, schema: Schema, heads: dict[str, list[str]]) -> str:
         for title, lines in heads.items()
     }
     filled = [title for title in heads if rows[title]]
-    tables = [t for t in filled if schema.usual and find_header(heads[t], schema, tabular=True)]
+    tables = [t for t in filled if spec.usual and find_header(heads[t], spec, tabular=True)]
     if tables:  # A sheet without the header may still go on with the same columns.
         known = {tuple(map(is_number, row)) for title in tables for row in rows[title]}
         firsts = {title: tuple(map(is_number, rows[title][0])) for title in filled}
@@ -67,7 +67,7 @@ def _choose(source: Source, schema: Schema, heads: dict[str, list[str]]) -> str:
             f"{source.path} has tables in the sheets {tables!r:.300}. "
             + (
                 f"Name those to read, as in sheets={tables[:2]} ({flags})."
-                if schema.usual
+                if spec.usual
                 else "Save the one to read as a file of its own."
             )
         )
