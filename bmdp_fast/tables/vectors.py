@@ -211,8 +211,8 @@ def _cells(table: Table, name: str, given: Any) -> pd.Series:
         if re.search(r"\d", "".join(filled)) and not _are_labels(list(bare.values())):
             column = Coded(column.codes, np.array([bare.get(text, "") for text in texts], object))
             problem = f"is no number, unlike the rest of the column {table.names[name]!r}."
-            table = replace(table, columns={name: column})
-            return pd.Series(table.numbers(name, f"{problem} Correct it, or empty the cell."))
+            table = replace(table, columns={"feature": column})
+            return pd.Series(table.numbers("feature", f"{problem} Correct it, or empty the cell."))
         truths = {text: text.lower() == "true" for text in filled}
         boolean = all(text.lower() in ("true", "false") for text in filled)
         read = truths if boolean else {text: text for text in filled}
