@@ -29,7 +29,7 @@ For decoding:
 
 For rewards:
 
-- `als` does one sweep of alternating least squares.
+- `als` has the steps of a sweep of alternating least squares.
 - `logistic` turns clicks into Gaussian observations of their logits.
 - `admm` has the elementwise steps of robust PCA.
 - `ranking` orders the entries of each row or group.

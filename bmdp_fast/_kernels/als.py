@@ -1,26 +1,28 @@
-"""Sweeps of variational alternating least squares, in one pass over the cells.
+"""The steps of a sweep of variational alternating least squares.
 
 Each row and column has a Gaussian posterior over (factors, offset), of some size d. The other side
 sees it only through its *moments*: with g = (factors, 1), they are E[g], E[g * offset] and the
 lower triangle of E[factors factors'], each padded to whole lanes. A row's normal equations are a
-weighted sum of its columns' moments, and the reverse. So a sweep gathers for a row, solves it and
-scatters to the columns, all in contiguous loops, and needs no copy of the cells in column order.
+weighted sum of its columns' moments, and the reverse. So a sweep gathers for a block of rows,
+solves them and scatters to the columns, and needs no copy of the cells in column order.
+
+At a high rank the triangles outgrow the cache. They are then kept in float32 and cut into *tiles*,
+indexed [tile, column, entry], and the cells are passed over once for each tile.
 """
 
 import numpy as np
 
-from bmdp_fast._kernels.jit import fast_kernel, inline
+from bmdp_fast._kernels.jit import fast_kernel, lean_kernel
 from bmdp_fast._kernels.lanes import LANES, add_scaled, aligned_zeros, dot
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints, unsigned
+from bmdp_fast._kernels.vectors import WIDTH, load, splat, store
 
-# Past this many times Huber's threshold, a residual's pull fades instead of staying level.
-# Otherwise a factor can gain by bending towards a few gross outliers.
-GROSS = 2.0
+TILE = 4 * WIDTH  # The sums stay in registers, and a tile of some thousand columns in the cache.
 
 
-def moment_width(size: int) -> int:
-    """Return the length of the moments of `size` parameters."""
-    return LANES * (2 * -(-size // LANES) + -(-size * (size - 1) // 2 // LANES))
+def moment_width(size: int, step: int = LANES) -> int:
+    """Return the length of the moments of `size` parameters, with the triangle padded to `step`."""
+    return 2 * LANES * -(-size // LANES) + step * -(-size * (size - 1) // 2 // step)
 
 
 def scratch(size: int) -> Floats:
@@ -28,204 +30,245 @@ def scratch(size: int) -> Floats:
     return aligned_zeros(size + 4, LANES * -(-size // LANES))
 
 
-@inline
-def _pack(work: Floats, out: Floats) -> None:
-    size, padded = len(work) - 4, work.shape[1]
-    rank, slot = size - 1, 2 * padded
-    for i in range(rank):
-        value = work[size, i]
-        out[i], out[padded + i] = value, value * work[size, rank] + work[rank, i]
-        for j in range(i + 1):
-            out[np.uint64(slot + j)] = value * work[size, j] + work[i, j]
-        slot += i + 1
-    out[rank], out[padded + rank] = 1.0, work[size, rank]
-
-
-@fast_kernel
-def _solve(
-    sums: Floats, prior: Floats, noise: float, relax: float, reach: float, work: Floats
-) -> None:
-    """Move the mean in `work` towards its posterior, and put the posterior covariance above it.
-
-    `prior` is the precision matrix above a last row that holds precision times mean. The move is
-    cut short where it would change the cells by more than `reach`, in weighted root mean square.
-    """
-    size, padded = len(work) - 4, work.shape[1]
-    mean, slopes, factors, scaled = size, size + 1, size + 2, size + 3
-    rank, slot, precision = size - 1, 2 * padded, 1 / noise
-    for i in range(rank):
-        for j in range(i + 1):
-            work[i, j] = work[j, i] = sums[np.uint64(slot + j)] * precision + prior[i, j]
-        slot += i + 1
-    for i in range(size):
-        work[i, rank] = work[rank, i] = sums[i] * precision + prior[rank, i]
-    for i in range(size):
-        slope = prior[size, i] - sums[padded + i] * precision
-        for lane in range(0, padded, LANES):
-            slope -= dot(work, i * padded + lane, work, mean * padded + lane)
-        work[slopes, i] = slope
-    # Gauss-Jordan inversion, which needs no pivoting on a positive definite matrix.
-    for pivot in range(size):
-        inverse = 1.0 / work[pivot, pivot]
-        for i in range(size):
-            work[factors, i], work[i, pivot] = -work[i, pivot] * inverse, 0.0
-        work[factors, pivot], work[pivot, pivot] = inverse, 1.0
-        for j in range(size):
-            work[scaled, j], work[pivot, j] = work[pivot, j], 0.0
-        for lane in range(0, padded, LANES):
-            for i in range(size):
-                add_scaled(work, i * padded + lane, work, scaled * padded + lane, work[factors, i])
-    for j in range(padded):
-        work[scaled, j] = 0.0
-    for i in range(size):
-        for lane in range(0, padded, LANES):
-            add_scaled(work, scaled * padded + lane, work, i * padded + lane, work[slopes, i])
-    if reach < np.inf:
-        squares = 0.0
-        for i in range(size):
-            pull = work[slopes, i]
-            for j in range(size):
-                pull -= prior[i, j] * work[scaled, j]
-            squares += pull * work[scaled, i]
-        allowed = reach * reach * sums[rank] * precision
-        if squares * relax * relax > allowed > 0:
-            relax = np.sqrt(allowed / squares)
-    for lane in range(0, padded, LANES):
-        add_scaled(work, mean * padded + lane, work, scaled * padded + lane, relax)
-
-
-@inline
-def _update(
-    at: int,
-    sums: Floats,
-    prior: Floats,
-    noise: float,
-    relax: float,
-    reach: float,
-    means: Floats,
-    covariances: Floats,
-    work: Floats,
-) -> None:
-    size = means.shape[1]
-    _solve(sums, prior, noise, relax, reach, work)
-    for i in range(size):
-        means[at, i] = work[size, i]
-        for j in range(size):
-            covariances[at, i, j] = work[i, j]
-
-
-@fast_kernel
-def pack_moments(means: Floats, covariances: Floats, work: Floats, out: Floats) -> None:
-    """Write the moments of every row of `means` to `out`, which starts as zeros."""
-    size = means.shape[1]
+@lean_kernel
+def pack_moments(means: Floats, covariances: Floats, out: Floats) -> None:
+    """Write the moments of every row of `means` to `out`, whose padding holds zeros."""
+    rank = means.shape[1] - 1
+    padded = LANES * (rank // LANES + 1)
     for at in range(len(means)):
-        for i in range(size):
-            work[size, i] = means[at, i]
-            for j in range(size):
-                work[i, j] = covariances[at, i, j]
-        _pack(work, out[at])
+        slot, offset = 2 * padded, means[at, rank]
+        for i in range(rank):
+            value = out[at, i] = means[at, i]
+            out[at, padded + i] = value * offset + covariances[at, rank, i]
+            for j in range(i + 1):
+                out[at, unsigned(slot + j)] = value * means[at, j] + covariances[at, i, j]
+            slot += i + 1
+        out[at, rank], out[at, padded + rank] = 1.0, offset
 
 
-@fast_kernel
-def solve_columns(
-    sums: Floats,
-    prior: Floats,
-    noise: float,
-    relax: float,
-    reach: float,
-    means: Floats,
-    covariances: Floats,
-    work: Floats,
-) -> None:
-    """Update every column from what the rows scattered."""
-    size = means.shape[1]
-    for at in range(len(means)):
-        for i in range(size):
-            work[size, i] = means[at, i]
-        _update(at, sums[at], prior, noise, relax, reach, means, covariances, work)
-
-
-@fast_kernel
-def sweep_rows(
-    first: int,
-    stop: int,
+@lean_kernel
+def gather_rows(
     starts: Ints,
     columns: Ints,
     targets: Floats,
     weights: Floats,
     inverse_spreads: Floats,
+    huber_bound: float,
+    gross: float,
     moments: Floats,
+    means: Floats,
+    residuals: Floats,
+    pulls: Floats,
+    sums: Floats,
+    work: Floats,
+) -> tuple[float, float, float]:
+    """Add to each row's `sums` the `moments` of its columns, under Huber weights.
+
+    A cell is downweighted where its standardised residual passes `huber_bound`, and its pull fades
+    from `gross` times that. `pulls` get the weights, from the first row's first cell on. Returns
+    the weighted sum of the squared residuals, each capped at that bound and fading past it; the
+    number of cells, less that fading; and the weighted sum of squares of the change in `residuals`.
+    """
+    size, padded, width = means.shape[1], work.shape[1], moments.shape[1]
+    squares, change, kept, first = 0.0, 0.0, 0.0, starts[0]
+    for row in range(len(means)):
+        for j in range(size):
+            work[0, j] = means[row, j]
+        for at in range(starts[row], starts[row + 1]):
+            cell = unsigned(at)
+            column = columns[cell] * width
+            residual = targets[cell] - moments[unsigned(columns[cell]), unsigned(padded + size - 1)]
+            for lane in range(0, padded, LANES):
+                residual -= dot(work, lane, moments, column + lane)
+            excess = abs(residual) * inverse_spreads[cell]
+            share = huber_bound / excess if excess > huber_bound else 1.0
+            fade = gross * share if gross * share < 1 else 1.0
+            pull, moved = weights[cell] * share * fade, np.float32(residual) - residuals[cell]
+            kept += fade
+            squares += pull * share * residual * residual
+            change += pull * moved * moved
+            residuals[cell], pulls[unsigned(at - first)] = residual, pull
+        own = row * sums.shape[1]
+        for at in range(starts[row], starts[row + 1]):
+            column, pull = columns[unsigned(at)] * width, pulls[unsigned(at - first)]
+            for lane in range(0, width, LANES):
+                add_scaled(sums, own + lane, moments, column + lane, pull)
+            pull *= -targets[unsigned(at)]
+            for lane in range(0, padded, LANES):
+                add_scaled(sums, own + padded + lane, moments, column + lane, pull)
+    return squares, kept, change
+
+
+@lean_kernel
+def scatter_rows(
+    starts: Ints,
+    columns: Ints,
+    targets: Floats,
+    pulls: Floats,
+    moments: Floats,
+    padded: int,
+    sums: Floats,
+) -> None:
+    """Add to each column's `sums` the `moments` of its rows, weighted by `pulls`."""
+    width, first = sums.shape[1], starts[0]
+    for row in range(len(moments)):
+        own = row * moments.shape[1]
+        for at in range(starts[row], starts[row + 1]):
+            column, pull = columns[unsigned(at)] * width, pulls[unsigned(at - first)]
+            for lane in range(0, width, LANES):
+                add_scaled(sums, column + lane, moments, own + lane, pull)
+            pull *= -targets[unsigned(at)]
+            for lane in range(0, padded, LANES):
+                add_scaled(sums, column + padded + lane, moments, own + lane, pull)
+
+
+@lean_kernel
+def gather_tiles(starts: Ints, columns: Ints, pulls: Floats, tiles: Floats, out: Floats) -> None:
+    """Set each row of `out`, which is float32, to the weighted sum of its columns' tiles."""
+    for tile in range(len(tiles)):
+        base = tile * tiles.shape[1]
+        for row in range(len(out)):
+            a = b = c = d = splat(0)
+            for at in range(starts[row], starts[row + 1]):
+                source = (base + columns[unsigned(at)]) * TILE
+                pull = splat(pulls[unsigned(at - starts[0])])
+                a = a + pull * load(tiles, source)
+                b = b + pull * load(tiles, source + WIDTH)
+                c = c + pull * load(tiles, source + 2 * WIDTH)
+                d = d + pull * load(tiles, source + 3 * WIDTH)
+            target = row * out.shape[1] + tile * TILE
+            store(out, target, a)
+            store(out, target + WIDTH, b)
+            store(out, target + 2 * WIDTH, c)
+            store(out, target + 3 * WIDTH, d)
+
+
+@lean_kernel
+def scatter_tiles(
+    starts: Ints, columns: Ints, pulls: Floats, moments: Floats, tiles: Floats
+) -> None:
+    """Add to each column's tiles the weighted triangles that end its rows' `moments`."""
+    for tile in range(len(tiles)):
+        base = tile * tiles.shape[1]
+        for row in range(len(moments)):
+            source = (row + 1) * moments.shape[1] - (len(tiles) - tile) * TILE
+            a, b = load(moments, source), load(moments, source + WIDTH)
+            c, d = load(moments, source + 2 * WIDTH), load(moments, source + 3 * WIDTH)
+            for at in range(starts[row], starts[row + 1]):
+                target = (base + columns[unsigned(at)]) * TILE
+                pull = splat(pulls[unsigned(at - starts[0])])
+                store(tiles, target, load(tiles, target) + pull * a)
+                store(tiles, target + WIDTH, load(tiles, target + WIDTH) + pull * b)
+                store(tiles, target + 2 * WIDTH, load(tiles, target + 2 * WIDTH) + pull * c)
+                store(tiles, target + 3 * WIDTH, load(tiles, target + 3 * WIDTH) + pull * d)
+
+
+@lean_kernel
+def solve_side(
+    sums: Floats,
     prior: Floats,
     noise: float,
-    huber_bound: float,
     relax: float,
     reach: float,
     means: Floats,
     covariances: Floats,
-    residuals: Floats,
-    column_sums: Floats,
-    covariance_sum: Floats,
+    totals: Floats,
     work: Floats,
-    sums: Floats,
-    pulls: Floats,
-) -> tuple[float, float, float]:
-    """Update rows ``first .. stop`` under Huber weights, and add their moments to `column_sums`.
+) -> None:
+    """Move `means` towards their posteriors, by `relax` times the way, and set `covariances`.
 
-    A cell is downweighted where its standardised residual passes `huber_bound`. `residuals` are
-    those before the update. Returns their weighted sum of squares, each capped at that bound and
-    fading past it; the number of cells, less that fading; and the weighted sum of squares of their
-    change since the last sweep. `covariance_sum` is shaped like `work`; `sums` (a row of moments)
-    and `pulls` (the longest row) are scratch space.
+    `prior` is the precision matrix above a last row that holds precision times mean. A move is
+    cut short where it would change the cells by more than `reach`, in weighted root mean square.
+    Each row that has cells adds to `totals` its covariance, then the outer product of its mean,
+    then its mean, and then one.
     """
-    size, padded, width = means.shape[1], work.shape[1], moments.shape[1]
-    squares, change, kept = 0.0, 0.0, 0.0
-    for row in range(first, stop):
-        start, count = starts[row], starts[row + 1] - starts[row]
-        for j in range(size):
-            work[size, j] = means[row, j]
-        for j in range(width):
-            sums[j] = 0.0
-        for i in range(count):
-            # Unsigned indices spare a test for wraparound.
-            cell = np.uint64(start + i)
-            column = columns[cell]
-            residual = targets[cell] - moments[np.uint64(column), np.uint64(padded + size - 1)]
+    size, padded = means.shape[1], work.shape[1]
+    mean, slopes, factors, scaled = size, size + 1, size + 2, size + 3
+    rank, precision = size - 1, 1 / noise
+    for at in range(len(means)):
+        slot = 2 * padded
+        for i in range(size):
+            work[mean, i] = means[at, i]
+            # The offset's row of the matrix is E[g], which comes first among the moments.
+            slot = slot if i < rank else 0
+            for j in range(i + 1):
+                work[i, j] = work[j, i] = sums[at, unsigned(slot + j)] * precision + prior[i, j]
+            slot += i + 1
+        for i in range(size):
+            slope = prior[size, i] - sums[at, padded + i] * precision
             for lane in range(0, padded, LANES):
-                residual -= dot(work, size * padded + lane, moments, column * width + lane)
-            share = 1.0 / max(abs(residual) * inverse_spreads[cell] / huber_bound, 1.0)
-            fade = min(GROSS * share, 1.0)
-            pull = weights[cell] * share * fade
-            kept += fade
-            squares += pull * share * residual * residual
-            change += pull * (np.float32(residual) - residuals[cell]) ** 2
-            residuals[cell], pulls[i] = residual, pull
-        for i in range(count):
-            cell = np.uint64(start + i)
-            at, pull = columns[cell] * width, pulls[i]
-            for lane in range(0, width, LANES):
-                add_scaled(sums, lane, moments, at + lane, pull)
-            pull *= -targets[cell]
+                slope -= dot(work, i * padded + lane, work, mean * padded + lane)
+            work[slopes, i] = slope
+        # Gauss-Jordan inversion, which needs no pivoting on a positive definite matrix.
+        for pivot in range(size):
+            inverse = 1.0 / work[pivot, pivot]
+            for i in range(size):
+                work[factors, i], work[i, pivot] = -work[i, pivot] * inverse, 0.0
+            work[factors, pivot], work[pivot, pivot] = inverse, 1.0
+            for j in range(size):
+                work[scaled, j], work[pivot, j] = work[pivot, j], 0.0
+            for i in range(size):
+                factor = work[factors, i]
+                for lane in range(0, padded, LANES):
+                    add_scaled(work, i * padded + lane, work, scaled * padded + lane, factor)
+        for i in range(size):
+            move = 0.0
             for lane in range(0, padded, LANES):
-                add_scaled(sums, padded + lane, moments, at + lane, pull)
-        _update(row, sums, prior, noise, relax if count else 1.0, reach, means, covariances, work)
-        for lane in range(0, size * padded if count else 0, LANES):
-            add_scaled(covariance_sum, lane, work, lane, 1.0)
-        _pack(work, sums)
-        for i in range(count):
-            cell = np.uint64(start + i)
-            at, pull = columns[cell] * width, pulls[i]
-            for lane in range(0, width, LANES):
-                add_scaled(column_sums, at + lane, sums, lane, pull)
-            pull *= -targets[cell]
+                move += dot(work, i * padded + lane, work, slopes * padded + lane)
+            work[scaled, i] = move
+        weight, squares = sums[at, rank], 0.0
+        for i in range(size if reach < np.inf else 0):
+            pull = work[slopes, i]
+            for j in range(size):
+                pull -= prior[i, j] * work[scaled, j]
+            squares += pull * work[scaled, i]
+        step, allowed = relax if weight > 0 else 1.0, reach * reach * weight * precision
+        if squares * step * step > allowed > 0:
+            step = (allowed / squares) ** 0.5
+        for i in range(size):
+            means[at, i] = work[mean, i] = work[mean, i] + step * work[scaled, i]
+            for j in range(size):
+                covariances[at, i, j] = work[i, j]
+        for i in range(size if weight > 0 else 0):
+            value = work[mean, i]
             for lane in range(0, padded, LANES):
-                add_scaled(column_sums, at + padded + lane, sums, lane, pull)
-    return squares, kept, change
+                add_scaled(totals, i * padded + lane, work, i * padded + lane, 1.0)
+                add_scaled(totals, (size + i) * padded + lane, work, mean * padded + lane, value)
+            totals[2 * size, i] += value
+        totals[2 * size + 1, 0] += weight > 0
+
+
+@lean_kernel
+def learn_prior(
+    totals: Floats,
+    floor: float,
+    prior: Floats,
+    mean: Floats,
+    covariance: Floats,
+    explained: Floats,
+) -> float:
+    """Set the mean and covariance of a side's posteriors, and the covariance of their means alone.
+
+    `totals` and `prior` are those of `solve_side`, and `floor` is added to the offsets' squares.
+    Returns the number of parameters that the data, and not the prior, have determined.
+    """
+    size = len(mean)
+    count = totals[2 * size + 1, 0]
+    freedom, share = count * size, 1 / count if count else 0.0
+    for i in range(size):
+        mean[i] = totals[2 * size, i] * share
+        for j in range(i + 1):
+            spread = totals[size + i, j] * share - mean[i] * mean[j]
+            own = totals[i, j] + (floor if j == size - 1 else 0.0)
+            explained[i, j] = explained[j, i] = spread
+            covariance[i, j] = covariance[j, i] = spread + own * share
+            freedom -= prior[i, j] * own * (1 if i == j else 2)
+        covariance[i, i] *= 1 + 1e-9
+    return freedom
 
 
 @fast_kernel
 def cell_posteriors(
-    first: int,
-    stop: int,
     starts: Ints,
     columns: Ints,
     moments: Floats,
@@ -237,14 +280,14 @@ def cell_posteriors(
     fitted: Floats,
     variances: Floats,
 ) -> None:
-    """Set the mean and the variance of the cells in rows ``first .. stop``.
+    """Set the mean and the variance of the cells in the rows that have these `means`.
 
     The mean square of a cell is linear in its column's `moments` and `offset_squares`, and `own`
     is scratch space for the coefficients.
     """
     size, padded, width = means.shape[1], work.shape[1], moments.shape[1]
     rank = size - 1
-    for row in range(first, stop):
+    for row in range(len(means)):
         slot = 2 * padded
         for i in range(size):
             value = work[size, i] = means[row, i]
@@ -257,14 +300,14 @@ def cell_posteriors(
                 slot += i + 1
         own[rank] /= 2
         for cell in range(starts[row], starts[row + 1]):
-            column = columns[np.uint64(cell)]
+            column = columns[unsigned(cell)]
             mean, square = moments[column, padded + rank], offset_squares[column]
             for lane in range(0, padded, LANES):
                 mean += dot(work, size * padded + lane, moments, column * width + lane)
             for lane in range(0, width, LANES):
                 square += dot(own, lane, moments, column * width + lane)
-            fitted[np.uint64(cell)] = mean
-            variances[np.uint64(cell)] = max(square - mean * mean, 0.0)
+            fitted[unsigned(cell)] = mean
+            variances[unsigned(cell)] = max(square - mean * mean, 0.0)
 
 
 @fast_kernel
@@ -298,6 +341,6 @@ def cell_variances(
 def cell_sums(entries: Floats, own: Ints, other: Ints, table: Floats, out: Floats) -> None:
     """Add each cell's entry, times its `other` row of `table`, to its `own` row of `out`."""
     for cell in range(len(entries)):
-        mine, theirs, entry = np.uint64(own[cell]), np.uint64(other[cell]), entries[cell]
+        mine, theirs, entry = unsigned(own[cell]), unsigned(other[cell]), entries[cell]
         for j in range(table.shape[1]):
             out[mine, j] += entry * table[theirs, j]

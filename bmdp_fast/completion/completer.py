@@ -255,7 +255,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             chances = np.broadcast_to(1.0, len(drawn)) if given is None else given[drawn]
             del rows, columns, drawn, singles, grouping
             weighting = Weighting(scheme, clip, fill_rate(cells))
-            folds = folds or fit_folds(cells, masks, settings, streams[1])
+            folds = folds or fit_folds(cells, masks, model, settings)
             selection = None
             if share or settings.levels or (given is None and any(powers)):
                 selection = fit_selection(cells, model, streams[0])

@@ -16,6 +16,7 @@ from bmdp_fast.completion.solver.fitting import (
     Settings,
     fit_model,
     likelihood_of,
+    refit,
     reweight,
 )
 from bmdp_fast.completion.uncertainty.intervals import Calibration, with_tilt
@@ -33,10 +34,10 @@ class HeldOutFit(NamedTuple):
 
 
 def fit_folds(
-    cells: Cells, masks: Sequence[Bools], settings: Settings, rng: np.random.Generator
+    cells: Cells, masks: Sequence[Bools], whole: RewardModel, settings: Settings
 ) -> list[HeldOutFit]:
-    """Fit each fold from nothing: a start from the whole fit would have seen its held-out cells."""
-    return [HeldOutFit(held, fit_model(cells.take(~held), settings.rough(), rng)) for held in masks]
+    """Fit each fold, starting from the fit of all the cells."""
+    return [HeldOutFit(held, refit(whole, cells.take(~held), settings.rough())) for held in masks]
 
 
 def fit_whole(
@@ -52,11 +53,11 @@ def fit_whole(
     """
     if len(masks) != 1 or np.count_nonzero(masks[0]) < ENOUGH_HELD_OUT:
         return fit_model(cells, settings, rng), []
-    fitted = fit_folds(cells, masks, settings, fold_rng)
-    held, start = fitted[0]
+    held = masks[0]
+    start = fit_model(cells.take(~held), settings.rough(), fold_rng)
     if held.mean() <= SMALL_SHARE:
         settings = settings._replace(rank=start.rank)
-    return fit_model(cells, settings, rng, start._replace(n_iter=1)), fitted
+    return fit_model(cells, settings, rng, start._replace(n_iter=1)), [HeldOutFit(held, start)]
 
 
 def judge_folds(

@@ -3,6 +3,7 @@ import pytest
 
 from bmdp_fast._kernels import als
 from bmdp_fast._kernels.lanes import aligned_zeros
+from bmdp_fast.linalg import alternating
 
 
 def draw_side(rng, count, size):
@@ -22,63 +23,54 @@ def posterior(others, covariances, weights, targets, prior, noise):
     return np.linalg.solve(precision, shift), np.linalg.inv(precision)
 
 
-@pytest.mark.parametrize("size", [1, 2, 4, 5, 9])
-def test_a_sweep_solves_the_rows_and_then_the_columns(size):
+@pytest.mark.parametrize(
+    ("size", "tiled"), [(1, False), (2, False), (4, False), (5, False), (9, False), (10, True)]
+)
+def test_a_sweep_solves_the_rows_and_then_the_columns(size, tiled, monkeypatch):
+    monkeypatch.setattr(alternating, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(alternating, "CELLS_PER_CHUNK", 20)
+    monkeypatch.setattr(alternating, "CELLS_PER_SUM", 2)
+    monkeypatch.setattr(alternating, "TILED_RANK", 0 if tiled else size)
     rng = np.random.default_rng(size)
-    seen = rng.random((12, 8)) < 0.6
+    seen = rng.random((12, 8)) < 0.7
     seen[3], seen[:, 2] = False, False
     rows, columns = np.nonzero(seen)
     targets = 3 * rng.normal(size=len(rows))
     weights, inverse_spreads = rng.uniform(0.5, 2, (2, len(rows))).astype(np.float32)
-    (old, row_covariances), (others, covariances) = (
-        draw_side(rng, 12, size),
-        draw_side(rng, 8, size),
-    )
+    before = [draw_side(rng, count, size) for count in seen.shape]
+    after = [tuple(map(np.copy, side)) for side in before]
     prior = np.vstack([np.eye(size) + 0.1, rng.normal(size=size)])
-    moments, sums = (aligned_zeros(8, als.moment_width(size)) for _ in range(2))
-    als.pack_moments(others, covariances, als.scratch(size), moments)
-    means, residuals, total = old.copy(), np.zeros(len(rows), np.float32), als.scratch(size)
-    found = als.sweep_rows(
-        *(0, 12, np.append(0, seen.sum(1).cumsum()), columns.astype(np.int32), targets, weights),
-        *(
-            inverse_spreads,
-            moments,
-            prior,
-            0.7,
-            1.5,
-            1.2,
-            np.inf,
-            means,
-            row_covariances,
-            residuals,
-            sums,
-            total,
-        ),
-        *(als.scratch(size), np.empty(moments.shape[1]), np.empty(8)),
+    cells = alternating.Alternation(
+        np.append(0, seen.sum(1).cumsum()), columns.astype(np.int32), 8, n_jobs=1
     )
+    assert len(cells.chunks) == 2
+    loss = alternating.Loss(targets, weights, inverse_spreads, 1.5, 2.0, 0.7)
+    found = cells.sweep(loss, after, [prior, prior], 1.2)
 
-    errors = targets - (old[:, :-1] @ others[:, :-1].T + old[:, -1:] + others[:, -1])[seen]
+    (u, _), (v, _) = before
+    errors = targets - (u[:, :-1] @ v[:, :-1].T + u[:, -1:] + v[:, -1])[seen]
     shares = np.minimum(1.5 / np.abs(errors * inverse_spreads), 1)
-    fades = np.minimum(als.GROSS * shares, 1)
+    fades = np.minimum(2 * shares, 1)
     pulls = weights * shares * fades
-    np.testing.assert_allclose(residuals, errors, rtol=1e-6)
+    np.testing.assert_allclose(cells.residuals, errors, rtol=1e-6)
     expected = [pulls @ (shares * errors**2), fades.sum(), pulls @ errors**2]
-    np.testing.assert_allclose(found, expected, rtol=1e-6)
-    for row in range(12):
-        own, at = rows == row, columns[rows == row]
-        mean, spread = posterior(others[at], covariances[at], pulls[own], targets[own], prior, 0.7)
-        relax = 1.2 if own.any() else 1
-        np.testing.assert_allclose(means[row], old[row] + relax * (mean - old[row]), atol=1e-9)
-        np.testing.assert_allclose(row_covariances[row], spread, atol=1e-6)
-    np.testing.assert_allclose(total[:size, :size], row_covariances[seen.any(1)].sum(0), atol=1e-5)
+    np.testing.assert_allclose(found[:3], expected, rtol=1e-6)
+    for side, codes, others, other in ((0, rows, columns, before[1]), (1, columns, rows, after[0])):
+        for at, old in enumerate(before[side][0]):
+            own = codes == at
+            data = other[0][others[own]], other[1][others[own]], pulls[own], targets[own]
+            mean, spread = posterior(*data, prior, 0.7)
+            moved = old + (1.2 if own.any() else 1) * (mean - old)
+            np.testing.assert_allclose(after[side][0][at], moved, atol=1e-5 if tiled else 1e-9)
+            np.testing.assert_allclose(after[side][1][at], spread, atol=1e-6)
 
-    als.solve_columns(sums, prior, 0.7, 1.0, np.inf, others, covariances, als.scratch(size))
-    for column in range(8):
-        own, at = columns == column, rows[columns == column]
-        data = means[at], row_covariances[at], pulls[own], targets[own]
-        mean, spread = posterior(*data, prior, 0.7)
-        np.testing.assert_allclose(others[column], mean, atol=1e-5)
-        np.testing.assert_allclose(covariances[column], spread, atol=1e-5)
+        means, covariances = (part[np.unique(codes)] for part in after[side])
+        mean, (covariance, explained) = np.empty(size), np.empty((2, size, size))
+        freedom = als.learn_prior(found.totals[side], 0.0, prior, mean, covariance, explained)
+        np.testing.assert_allclose(mean, means.mean(axis=0))
+        np.testing.assert_allclose(explained, np.cov(means.T, bias=True), atol=1e-9)
+        np.testing.assert_allclose(covariance, explained + covariances.mean(axis=0), atol=1e-6)
+        assert freedom == pytest.approx(means.size - np.sum(prior[:-1] * covariances), abs=1e-4)
 
 
 def test_cell_variances_add_up_to_the_variance_of_the_product():

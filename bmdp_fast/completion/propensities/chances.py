@@ -11,12 +11,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import expit, logit
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.completion.propensities.weights import check_propensity
 from bmdp_fast.completion.solver.cells import Cells, cell_keys
 from bmdp_fast.completion.solver.factors import RewardModel
 
 SAMPLE = 10_000  # Of observed cells, and of unobserved ones.
+NEWTON_STEPS = 30  # Under ten are usual.
+NEWTON_GAIN = 0.01  # In nats. The next step would move the fit by far less than its error.
 LEAST_CHANCE = 0.02  # Relative to the share of cells observed.
 
 
@@ -60,8 +62,6 @@ def fill_rate(cells: Cells) -> float:
 
 def fit_selection(cells: Cells, model: RewardModel, rng: np.random.Generator) -> Selection:
     """Regress being observed on how full a cell's row and column are, and on its fitted reward."""
-    from sklearn.linear_model import LogisticRegression
-
     sides = ((cells.rows, model.rows), (cells.columns, model.columns))
     counts = [np.bincount(codes, minlength=len(side.means)) for codes, side in sides]
     present = [np.flatnonzero(count) for count in counts]
@@ -78,12 +78,28 @@ def fit_selection(cells: Cells, model: RewardModel, rng: np.random.Generator) ->
     rows = np.concatenate([observed.rows, rows[missing]])
     columns = np.concatenate([observed.columns, columns[missing]])
     terms = [fullness[0][rows], fullness[1][columns], _standard_values(model, rows, columns)]
-    regression = LogisticRegression(solver="newton-cholesky")
-    regression.fit(np.column_stack(terms), np.arange(len(rows)) < len(observed.rows))
+    is_observed = np.arange(len(rows)) < len(observed.rows)
+    by_row, by_column, slope, intercept = _logistic_regression(terms, is_observed).tolist()
     # The sample has its own ratio of observed to missing cells, which moves the intercept only.
-    intercept = regression.intercept_[0] + logit(fill) - np.log(len(observed.rows) / missing.sum())
-    by_row, by_column, slope = regression.coef_[0]
-    return Selection(by_row * fullness[0] + intercept, by_column * fullness[1], float(slope), fill)
+    intercept += logit(fill) - np.log(len(observed.rows) / missing.sum())
+    return Selection(by_row * fullness[0] + intercept, by_column * fullness[1], slope, fill)
+
+
+def _logistic_regression(terms: list[Floats], outcomes: Bools) -> Floats:
+    """Return the terms' slopes, under a standard normal prior, and then the intercept.
+
+    On a small table, scikit-learn's checks would take a tenth of the whole fit.
+    """
+    design = np.array([*terms, np.ones(len(outcomes))])
+    prior, found = np.diag([1.0] * len(terms) + [0.0]), np.zeros(len(design))
+    for _ in range(NEWTON_STEPS):
+        chances = expit(found @ design)
+        slopes = design @ (outcomes - chances) - prior @ found
+        step = np.linalg.solve(design * (chances * (1 - chances)) @ design.T + prior, slopes)
+        found += step
+        if step @ slopes < NEWTON_GAIN:
+            break
+    return found
 
 
 def logged_chances(

@@ -11,30 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.linalg import lapack
 
-from bmdp_fast._kernels.als import (
-    cell_posteriors,
-    moment_width,
-    pack_moments,
-    scratch,
-    solve_columns,
-    sweep_rows,
-)
-from bmdp_fast._kernels.lanes import aligned_zeros
+from bmdp_fast._kernels.als import learn_prior
 from bmdp_fast._kernels.types import Bools, Floats
-from bmdp_fast._support.threads import thread_map
 from bmdp_fast.completion.convex.admm import row_starts
-from bmdp_fast.completion.solver.factors import RewardModel, Side, huber_shares
+from bmdp_fast.completion.solver.factors import GROSS, RewardModel, Side, huber_shares
 from bmdp_fast.completion.solver.features import FeatureRegression, FixedTerm
 from bmdp_fast.completion.solver.likelihoods import Likelihood, Sweep
+from bmdp_fast.linalg.alternating import Alternation, Loss
 
 LEAST_SIGNAL = 0.01  # A factor whose estimates explain less of its prior variance is all prior.
-EDGE = (
-    0.1  # Shrinkage leaves a factor that is just detectable with about this share of its squares.
-)
+# Shrinkage leaves a factor that is just detectable with about this share of its squares.
+EDGE = 0.1
 LONE = 0.8  # With this share of a factor in one column, the others can hardly inform it.
-CELLS_PER_CHUNK = 40_000  # With fewer, handing a chunk to a thread costs more than it saves.
-MAX_CHUNKS = 16  # Each has its own copy of the columns' sums.
 
 
 class Prior(NamedTuple):
@@ -46,9 +36,11 @@ class Prior(NamedTuple):
 
     def natural(self) -> Floats:
         """Return the precision, above a last row of precision times mean."""
-        precision = np.linalg.inv(self.covariance)
-        precision = (precision + precision.T) / 2
-        return np.vstack([precision, precision @ self.mean])
+        size = len(self.mean)
+        natural = np.eye(size + 1, size)
+        natural[size] = self.mean
+        # On matrices this small, NumPy's and SciPy's wrappers take far longer than LAPACK.
+        return _checked(*lapack.dgesv(self.covariance, natural.T)[2:]).T
 
     def hastened(self, last: "Prior", floor: float) -> "Prior":
         """Take MacKay's step in the offsets' variance, which has the same fixed point as EM's.
@@ -86,16 +78,16 @@ class Sweeper:
         *,
         learn: bool = True,
     ) -> None:
-        self.likelihood, self.start, self.n_jobs, self.learn = likelihood, start, n_jobs, learn
+        self.likelihood, self.start, self.learn = likelihood, start, learn
         self.cells = cells = likelihood.cells
         self.sides = [Side(*map(np.copy, side)) for side in (start.rows, start.columns)]
         self.shape = (len(start.rows.means), len(start.columns.means))
         self.offsets = row_starts(cells.rows, self.shape[0])
-        self.starts = self.offsets.astype(np.int64)
-        self.seen = [np.diff(self.starts) > 0, np.zeros(self.shape[1], dtype=bool)]
+        self.alternation = Alternation(self.offsets, cells.columns, self.shape[1], n_jobs)
+        self.seen = [self.offsets[1:] > self.offsets[:-1], np.zeros(self.shape[1], dtype=bool)]
         self.seen[1][cells.columns] = True
-        self.residuals = np.zeros(len(cells.rows), dtype=np.float32)
-        self.priors = [self._estimate_prior(0), self._estimate_prior(1)]
+        self.n_seen = [int(np.count_nonzero(seen)) for seen in self.seen]
+        self.priors = [self._first_prior(0), self._first_prior(1)]
         self.rows_only = False
         self.regression: FeatureRegression | FixedTerm | None = None
         if designs is not None:
@@ -105,13 +97,6 @@ class Sweeper:
             self._fit_features()
         elif start.features is not None:
             self.regression = FixedTerm(start.features, cells.rows, cells.columns)
-        # The chunks depend on the data alone, so that the sums do not depend on the threads.
-        size = len(cells.rows)
-        worthwhile = min(size // CELLS_PER_CHUNK, size // self.shape[1] // 8)
-        n_chunks = 2 ** int(np.log2(np.clip(worthwhile, 1, MAX_CHUNKS)))
-        cuts = np.searchsorted(self.starts, np.arange(n_chunks) * size / n_chunks)
-        self.chunks = list(zip(cuts.tolist(), [*cuts[1:].tolist(), self.shape[0]], strict=True))
-        self.longest_row = int(np.diff(self.starts).max())
         self.n_iter = 0
 
     @property
@@ -125,18 +110,19 @@ class Sweeper:
         targets = self.likelihood.targets
         return targets if self.regression is None else targets - self.regression.values
 
-    def _estimate_prior(self, side: int, covariance_sum: Floats | None = None) -> Prior:
-        (means, covariances), seen = self.sides[side], self.seen[side]
-        if covariance_sum is None:
-            covariance_sum = covariances.sum(axis=0, where=seen[:, None, None], dtype=np.float64)
-        count = np.count_nonzero(seen)
-        mean = seen @ means / count
-        explained = _scatter(means, seen, mean) / count
-        covariance = explained + covariance_sum / count
-        # Without this, a variance of zero could never recover.
-        covariance[-1, -1] += self.likelihood.least_offset_squares / count
-        covariance.flat[:: len(mean) + 1] *= 1 + 1e-9
-        return Prior(mean, covariance, explained)
+    def _first_prior(self, side: int) -> Prior:
+        (means, covariances), seen, size = self.sides[side], self.seen[side], self.rank + 1
+        totals, own = np.empty((2 * size + 2, size)), means[seen]
+        totals[:size] = covariances.sum(axis=0, where=seen[:, None, None], dtype=np.float64)
+        totals[size:-2], totals[-2], totals[-1] = own.T @ own, own.sum(axis=0), len(own)
+        return self._learn_prior(totals, np.zeros((size + 1, size)))[0]
+
+    def _learn_prior(self, totals: Floats, natural: Floats) -> tuple[Prior, float]:
+        """Return the prior that a side's posteriors show, and how many parameters were fitted."""
+        size = natural.shape[1]
+        prior = Prior(np.empty(size), np.empty((size, size)), np.empty((size, size)))
+        # Without the floor, a variance of zero could never recover.
+        return prior, learn_prior(totals, self.likelihood.least_offset_squares, natural, *prior)
 
     def current_residuals(self) -> Floats:
         """Return the residuals of the model as it stands."""
@@ -163,24 +149,9 @@ class Sweeper:
             precisions = self.robust_weights(residuals) / self.likelihood.noise
             self.regression.update(residuals, precisions, self.likelihood.reach, learn=self.learn)
 
-    def _column_moments(self) -> Floats:
-        moments = aligned_zeros(self.shape[1], moment_width(self.rank + 1))
-        pack_moments(*self.sides[1], scratch(self.rank + 1), moments)
-        return moments
-
     def posterior(self) -> tuple[Floats, Floats]:
         """Return the mean and the variance of the model at each cell."""
-        (means, covariances), moments = self.sides[1], self._column_moments()
-        squares = means[:, -1] ** 2 + covariances[:, -1, -1]
-        fitted, variances = np.empty((2, len(self.residuals)))
-        data: Any = self.starts, self.cells.columns, moments, squares, *self.sides[0]
-
-        def fill(chunk: tuple[int, int]) -> None:
-            work = scratch(self.rank + 1), aligned_zeros(1, moments.shape[1])[0]
-            arguments: Any = *chunk, *data, *work, fitted, variances
-            cell_posteriors(*arguments)
-
-        thread_map(fill, self.chunks, self.n_jobs)
+        fitted, variances = self.alternation.posterior(self.sides[0], self.sides[1])
         if self.regression is not None:
             fitted += self.regression.values
             variances += self.regression.spreads()
@@ -198,47 +169,35 @@ class Sweeper:
 
     def sweep(self, relax: float) -> float:
         """Update everything once. Return how far the fit moves, as the likelihood measures it."""
-        (rows, columns), size, likelihood = self.sides, self.rank + 1, self.likelihood
-        moments, priors = self._column_moments(), [prior.natural() for prior in self.priors]
-        noise, step = likelihood.noise, (relax, likelihood.reach)
-        weights = likelihood.weights, likelihood.inverse_spreads
-        data: Any = self.starts, self.cells.columns, self.targets, *weights
-        model: Any = moments, priors[0], noise, likelihood.huber_bound, *step, *rows, self.residuals
-
-        def sweep_chunk(chunk: tuple[int, int]) -> tuple[Any, ...]:
-            sums: Any = aligned_zeros(*moments.shape), scratch(size)
-            work: Any = (
-                scratch(size),
-                aligned_zeros(1, moments.shape[1])[0],
-                np.empty(self.longest_row),
-            )
-            return *sweep_rows(*chunk, *data, *model, *sums, *work), *sums
-
-        parts = thread_map(sweep_chunk, self.chunks, self.n_jobs)
-        totals: Any = map(sum, zip(*parts, strict=True))
-        squares, kept, change, column_sums, covariance_sum = totals
-        n_cells = len(self.residuals)
+        likelihood, n_cells = self.likelihood, len(self.cells.rows)
+        priors = [prior.natural() for prior in self.priors[: 1 if self.rows_only else 2]]
+        loss = Loss(
+            self.targets,
+            likelihood.weights,
+            likelihood.inverse_spreads,
+            float(likelihood.huber_bound),
+            GROSS,
+            float(likelihood.noise),
+        )
+        sides = self.sides[0], self.sides[1]
+        squares, kept, change, totals = self.alternation.sweep(
+            loss, sides, priors, relax, likelihood.reach
+        )
         if self.rows_only:
             return likelihood.update(
                 Sweep(0, 0, change / n_cells, self.posterior, None), learn=False
             )
-        solve_columns(column_sums, priors[1], noise, *step, *columns, scratch(size))
         self._fit_features()
         self.n_iter += 1
-        found = [self._estimate_prior(0, covariance_sum[:size, :size]), self._estimate_prior(1)]
+        (rows, by_rows), (columns, by_columns) = map(self._learn_prior, totals, priors)
         # Each parameter that the data determine takes one cell's worth of noise from the residuals.
-        freedom = sum(
-            np.count_nonzero(seen) * (size - np.vdot(old[:-1], new.covariance - new.explained))
-            for seen, old, new in zip(self.seen, priors, found, strict=True)
-        )
+        found, freedom = [rows, columns], by_rows + by_columns
         freedom += 0 if self.regression is None else self.regression.freedom
         if not self.learn:
             found = [self.priors[side]._replace(mean=found[side].mean) for side in (0, 1)]
         elif likelihood.hasten:
-            found = [
-                new.hastened(old, likelihood.least_offset_squares / np.count_nonzero(seen))
-                for old, new, seen in zip(self.priors, found, self.seen, strict=True)
-            ]
+            floor = likelihood.least_offset_squares
+            found = [found[at].hastened(self.priors[at], floor / self.n_seen[at]) for at in (0, 1)]
         self.priors = found
         report = squares / kept, freedom / n_cells, change / n_cells
         return likelihood.update(Sweep(*report, self.posterior, self.shift), learn=self.learn)
@@ -251,22 +210,20 @@ class Sweeper:
         if not self.rank or not self.learn:
             return
         (_, row_spread, row_signal), (_, column_spread, column_signal) = self.priors
-        root = np.linalg.cholesky(row_spread[:-1, :-1])
-        strengths, axes = np.linalg.eigh(root.T @ column_spread[:-1, :-1] @ root)
+        strengths, to_rows, status = lapack.dsygv(column_spread[:-1, :-1], row_spread[:-1, :-1], 2)
         # In these coordinates the factors are uncorrelated on both sides.
-        to_rows, to_columns = np.linalg.solve(root.T, axes), root @ axes
-        signal = ((row_signal[:-1, :-1] @ to_rows) * to_rows).sum(axis=0)
-        signal *= ((column_signal[:-1, :-1] @ to_columns) * to_columns).sum(axis=0)
-        alive = (signal > LEAST_SIGNAL * strengths) & (signal > 1e-9 * strengths[-1])
+        to_columns = row_spread[:-1, :-1] @ _checked(to_rows, status)
+        signal = (to_rows.T @ row_signal[:-1, :-1] @ to_rows).diagonal()
+        signal = signal * (to_columns.T @ column_signal[:-1, :-1] @ to_columns).diagonal()
         # A factor can be told from noise once its sum of squares passes noise * sqrt(n * m).
-        n_rows, n_columns = (int(np.count_nonzero(seen)) for seen in self.seen)
-        edge = self.likelihood.noise * (n_rows * n_columns) ** 0.5
-        alive &= signal * self.likelihood.total_weight > (EDGE if settled else 1e-6) * edge
+        edge = self.likelihood.noise * (self.n_seen[0] * self.n_seen[1]) ** 0.5
+        least = (EDGE if settled else 1e-6) * edge / self.likelihood.total_weight
+        alive = signal > np.maximum(LEAST_SIGNAL * strengths, max(least, 1e-9 * strengths[-1]))
         if self.likelihood.uneven:
             alive &= ~self._lone(0, to_rows) & ~self._lone(1, to_columns)
-        kept = np.argsort(-signal * alive)[: min(at_most, np.count_nonzero(alive))]
-        if len(kept) == self.rank:
+        if (rank := min(at_most, np.count_nonzero(alive))) == self.rank:
             return
+        kept = np.argsort(-signal * alive)[:rank]
         centres = [prior.mean[:-1] for prior in self.priors]
         for side, rotation in enumerate((to_rows, to_columns)):
             # Centre the factors first, moving what their means explain into the offsets.
@@ -325,7 +282,7 @@ class Sweeper:
         return self.likelihood.finish(model)
 
 
-def _scatter(means: Floats, seen: Bools, mean: Floats) -> Floats:
-    """Return the scatter matrix of the seen rows about `mean`, without copying them all."""
-    unseen = means[~seen]
-    return means.T @ means - unseen.T @ unseen - (len(means) - len(unseen)) * np.outer(mean, mean)
+def _checked(result: Floats, status: int) -> Floats:
+    if status:
+        raise np.linalg.LinAlgError("The covariance of the factors is singular.")
+    return result

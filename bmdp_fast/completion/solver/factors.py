@@ -14,13 +14,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.als import GROSS, cell_variances
+from bmdp_fast._kernels.als import cell_variances
 from bmdp_fast._kernels.logistic import mean_rates
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.features import FeatureTerm, products
 
 HUBER = 2.0  # In noise deviations. At the usual 1.345, signal not yet fitted is muted as outliers.
+# Past this many times Huber's threshold, a residual's pull fades instead of staying level.
+# Otherwise a factor can gain by bending towards a few gross outliers.
+GROSS = 2.0
 OUTLIER = 4.0  # In noise deviations: Gaussian noise passes it once in 16,000 cells.
 # The variance of a log mean counts up to this. A normal tail beyond it is not to be believed.
 WIDEST_LOG = 2.0

@@ -29,6 +29,7 @@ FIRST_LOGIT_VARIANCE = 0.1  # Narrow, so that few clicks start near one rate for
 # With so few cells, factors are weak and fits are cheap. So new factors come a few at a time,
 # from an exact SVD, and are tried at length instead of being screened by their spectrum.
 FEW_CELLS = 20_000
+DENSE_CELLS = 5000  # In a table. Its whole SVD takes less time than setting up a sparse one.
 CAREFUL_WIDTH = 3
 CAREFUL_TOL = 0.015
 COUNTED = 0.02  # Where this share of the paying cells pay the least amount, that is a unit.
@@ -217,7 +218,7 @@ def _fit_logarithms(cells: Cells, settings: Settings, rng: np.random.Generator) 
     spread = relative.sum() / max((freedom - relative / cells.counts).sum(), 1)
     logs = np.log(means) + np.log1p(spread / cells.counts) / 2
     cells = cells._replace(means=logs, squares=freedom * np.log1p(spread))
-    model = fit_model(cells, settings._replace(family="quasi"), rng)
+    model = fit_model(cells, settings._replace(family="gaussian"), rng)
     shift = model.center + np.log(np.mean(means / np.exp(model.predict(cells.rows, cells.columns))))
     return model.affine(model.scale, shift)
 
@@ -239,7 +240,7 @@ def grow(
     """Fit any likelihood from `start`, adding factors for as long as they help."""
     sweeper = Sweeper(likelihood, start, settings.designs, settings.n_jobs)
     # The offsets take up one dimension on each side.
-    room = min(int(seen.sum()) for seen in sweeper.seen) - 1
+    room = min(sweeper.n_seen) - 1
     limit = min(room, MAX_AUTOMATIC_RANK if settings.rank is None else settings.rank)
     widest = min(room, limit + SPARE_FACTORS)
     linear = settings.designs is None and isinstance(likelihood, Gaussian)
@@ -266,6 +267,16 @@ def grow(
     sweeper.prune(limit, settled=False)
     likelihood.settle()
     return sweeper.model(converged=_iterate(sweeper, settings, settings.tol, limit))
+
+
+def refit(model: RewardModel, cells: Cells, settings: Settings) -> RewardModel:
+    """Fit some of the cells that `model` was fitted to, with its factors and no new ones.
+
+    Each sweep solves every row and column anew from these cells, so the others are soon forgotten.
+    """
+    likelihood = likelihood_of(cells, np.ones(len(cells.rows), dtype=np.float32), model)
+    sweeper = Sweeper(likelihood, model, settings.designs, settings.n_jobs)
+    return sweeper.model(converged=_iterate(sweeper, settings, settings.tol, model.rank))
 
 
 def reweight(model: RewardModel, likelihood: Likelihood, settings: Settings) -> RewardModel:
@@ -296,32 +307,38 @@ def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_mos
     return False
 
 
-def _balanced_residuals(sweeper: Sweeper) -> tuple[Any, Floats]:
+def _balanced_residuals(sweeper: Sweeper) -> tuple[Floats, Floats]:
     """Return the residuals, scaled so that busy rows and columns do not dominate, and the scale."""
-    weights = sweeper.matrix(sweeper.likelihood.weights)
-    row_scale, column_scale = (
-        1 / np.sqrt(totals + 0.2 * totals.mean()) for totals in (weights.sum(1), weights.sum(0))
-    )
-    entries = sweeper.current_residuals()
+    entries, scale = sweeper.current_residuals(), np.empty(0)
     entries *= sweeper.robust_weights(entries)
-    entries *= row_scale[sweeper.cells.rows]
-    entries *= column_scale[sweeper.cells.columns]
-    return sweeper.matrix(entries), column_scale[:, None]
+    for codes, size in zip(sweeper.cells[:2], sweeper.shape, strict=True):
+        totals = np.bincount(codes, sweeper.likelihood.weights, size)
+        scale = 1 / np.sqrt(totals + 0.2 * totals.mean())
+        entries *= scale[codes]
+    return entries, scale[:, None]
 
 
 def exact_directions(sweeper: Sweeper, width: int, rng: np.random.Generator) -> Floats:
     """Return the leading singular vectors of the residuals."""
-    matrix, scale = _balanced_residuals(sweeper)
-    found = truncated_svd(matrix, width, tol=1e-4, random_state=rng)
-    return found.right[:, found.values > NEGLIGIBLE] * scale
+    entries, scale = _balanced_residuals(sweeper)
+    if math.prod(sweeper.shape) <= DENSE_CELLS:
+        table = np.zeros(sweeper.shape)
+        table[sweeper.cells.rows, sweeper.cells.columns] = entries
+        _, values, right = np.linalg.svd(table, full_matrices=False)
+        values, right = values[:width], right[:width].T
+    else:
+        _, values, right, _ = truncated_svd(
+            sweeper.matrix(entries), width, tol=1e-4, random_state=rng
+        )
+    return right[:, values > NEGLIGIBLE] * scale
 
 
 def rough_directions(
     sweeper: Sweeper, width: int, rng: np.random.Generator, *, screen: bool
 ) -> Floats:
     """Approximate them. If `screen`, keep those that beat the residuals with random signs."""
-    matrix, scale = _balanced_residuals(sweeper)
-    matrix.data = matrix.data.astype(np.float32)
+    entries, scale = _balanced_residuals(sweeper)
+    matrix = sweeper.matrix(entries := entries.astype(np.float32))
 
     def leading() -> tuple[Floats, Floats]:
         basis = rng.standard_normal((matrix.shape[1], min(width + OVERSAMPLING, *matrix.shape)))
