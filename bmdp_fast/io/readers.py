@@ -293,6 +293,7 @@ def read_reward_table(
         return read_grid(files, spec)
     table = whole_table(files, spec)
     table.refuse_weights()
+    table.refuse_subtotals()
     table = table.without_marked("context", "action")
     table = table.take(repeated(table.repeats())) if "count" in table else table
     markers.check_amounts("reward", rewards := table.numbers("reward"))

@@ -82,8 +82,10 @@ _WEIGHT = re.compile(
     r"(sample|sampling|case|row|path|edge|transition|total|n|num)?"
     r"(counts?|cnt|weights?|wt|wgt|freq|frequency|occurrences?|conversions)|n|nobs|w|times|total"
     r"|(total|n|num|numberof)?(sessions|visits|cases|runs|trips|users|visitors|customers|journeys)"
-    r"|(user|session|visit|journey|trip)count|totalnull|volume"
+    r"|totalnull|volume"
 )
+# Beside a path these say the same. Elsewhere they may describe a user, as num_reviews does.
+_TALLY = re.compile(r"(?i)(n|nb|num|number)[ _]|.*[ _]count$")
 _MAX_NAME = 200  # Characters that tell a name. A longer cell is data, and is slow to match.
 
 
@@ -389,12 +391,15 @@ class TableSpec:
         others = tuple(name for name in unused if plain(name) not in known)
         spare = () if "episode" in self.chosen else others
         # In a bare list of edges, a column of any name may be their weight.
-        edges = "next_context" in roles and not {"episode", "action", "step"} & roles.keys()
+        logged = "action" in roles and {"reward", *FLAGS} & roles.keys()
+        edges = "next_context" in roles and not (logged or {"episode", "step"} & roles.keys())
         # A column such as "sessions" may count episodes, and not name them.
         guessed = (
             [header[roles["episode"]]] if "episode" in roles.keys() - self.chosen.keys() else []
         )
         weights = [str(name) for name in (*unused, *guessed) if is_weight(name)]
+        if self.layout == "paths":
+            weights += [name for name in unused if _TALLY.match(name) and name not in weights]
         if self.layout == "auto" and "next_context" not in roles:
             for name in filter(is_weight, guessed):
                 raise unsure(origin, "episode", name)

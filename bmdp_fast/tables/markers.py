@@ -23,6 +23,7 @@ from bmdp_fast.tables.spelling import MISSING_MARKS, as_integers, warn_of_twins
 TOTAL = re.compile(
     r"(Grand |Sub)?[Tt]otals?:?|(GRAND )?TOTALS?:?|Sum|SUM|Summe|Gesamt|Totaal|Totale|Average|Mean"
 )
+SUBTOTAL = re.compile(r"(Grand [Tt]|Subt|T)otal|(GRAND |SUB)?TOTAL")  # Hardly ever an id.
 # What loggers, surveys and clustering programs write for no value.
 _NUMBERS = (-1, -9, -99, -999, -9999, -99999, -32768)
 # Beside the marks of an empty cell: those of SAS and Stata, of the UCI files and of spreadsheets.

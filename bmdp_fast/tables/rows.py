@@ -46,11 +46,14 @@ def number_rows(table: Table, options: ReadOptions, first_row: int = 0) -> Table
     bandit = unmarked and chances and "step" not in table and not table.spare
     bandit |= options.layout == "bandit"
     # A row that is a whole episode, or a transition with no step, may stand for many like it.
-    if bandit or "step" in table.made or ("next_context" in table and "step" not in table):
+    loose = bandit or ("next_context" in table and "step" not in table)
+    if loose or "step" in table.made:
         table.refuse_weights()
+    if loose and options.spec.is_id_log and (bandit or "episode" not in table):
+        table.refuse_subtotals()
     if bandit:
         table = table.without("episode", "step", "next_context", *FLAGS)
-        table = table.without_marked("action")
+        table = table.without_marked("action", *["context"] * options.spec.is_id_log)
         if "action" not in table or table.missing("action").any():
             row = table.missing("action").argmax() if "action" in table else 0
             table.refuse(row, "the action is missing, and each row of a bandit log needs one.")

@@ -17,7 +17,7 @@ import pandas as pd
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.tables import ids as vocabulary
 from bmdp_fast.tables.columns import option, role_of
-from bmdp_fast.tables.markers import Markers
+from bmdp_fast.tables.markers import SUBTOTAL, Markers
 from bmdp_fast.tables.spelling import (
     AS_VECTORS,
     NO_NUMBER,
@@ -272,6 +272,13 @@ class Table:
                 + f", or a list such as {list(self.weights)} to add them" * (len(self.weights) > 1)
                 + f". If each row counts once, pass {option('count', None)}."
             )
+
+    def refuse_subtotals(self) -> None:
+        """Refuse an id such as Total in any row of a table whose rows are no steps."""
+        for role in self.parts("context", "next_context", "action"):
+            if not self.markers.trusts(role):
+                for row in np.flatnonzero(self.holds(role, SUBTOTAL.fullmatch))[:1]:
+                    self.markers.refuse(role, [self.show(role, row)], f"in {self.where(row)}")
 
     def repeats(self) -> Floats:
         """Return how many times each row occurred: the sum of its counts."""

@@ -100,3 +100,15 @@ def test_minus_one_among_ratings(file, text, layout):
         read_reward_table(file(text), layout=layout)
     table = read_reward_table(file(text), layout=layout, missing={"reward": [-1]})
     np.testing.assert_array_equal(table.reward, [8, np.nan, 3])
+
+
+def test_totals_in_any_row_of_a_table_without_steps(file):
+    path = file("from,to,count\nTotal,Total,10\na,b,8\na,Total,8\nb,a,2\n")
+    with pytest.raises(ValueError, match=r"'Total' in .*line 2.*--missing Total"):
+        bf.read_counts(path)
+    assert bf.read_counts(path, missing=["Total"]).n_transitions == 10
+    path = file("context,action,reward\nTotal,2,10\nu,a,8\nu,b,2\n")
+    with pytest.raises(ValueError, match="--missing Total"):
+        read_reward_table(path)
+    assert read_reward_table(path, missing=["Total"]).reward.tolist() == [8, 2]
+    assert bf.read_episodes(path, layout="bandit", missing=["Total"]).rewards.tolist() == [8, 2]

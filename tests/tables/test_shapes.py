@@ -167,6 +167,10 @@ def test_a_count_repeats_its_episode(file, text):
 def test_any_column_beside_bare_edges_may_be_their_weight(file):
     with pytest.raises(ValueError, match="has the column 'passengers'"):
         bf.read_counts(file("source,target,passengers\na,b,5\n"))
+    with pytest.raises(ValueError, match="has the column 'passengers'"):
+        bf.read_counts(file("state,action,next_state,passengers\na,bus,b,5\n"))
+    with pytest.raises(ValueError, match="has the column 'n_paths'"):
+        bf.read_counts(file("path,n_paths\na > b,5\n"))
 
 
 PARTS = "subject,block,trial,x,side\n1,1,0,3.0,l\n1,1,1,4,far r\n2,1,0,3,l\n2,1,1,3,l\n"

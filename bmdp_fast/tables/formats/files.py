@@ -195,6 +195,9 @@ def _parse_json(path: Path, lines: list[str], line: int) -> tuple[list[Any], lis
             whole = json.loads("\n".join(lines))
         except (ValueError, RecursionError):
             whole = None
+        if isinstance(whole, dict) and all(isinstance(cells, dict) for cells in whole.values()):
+            rows = dict.fromkeys(chain.from_iterable(whole.values()))  # As pandas writes a frame.
+            whole = [{name: cells.get(row) for name, cells in whole.items()} for row in rows]
         if isinstance(whole, list):
             return whole, list(range(len(whole))), "item"
         if isinstance(whole, dict):

@@ -30,9 +30,11 @@ def sheet_text(source: Source, spec: TableSpec) -> bytes:
             book = openpyxl.load_workbook(file, read_only=True)
             heads = {
                 sheet.title: _as_text(islice(_rows(sheet), 2 * SEARCHED_LINES)).splitlines()
-                for sheet in book.worksheets
+                for sheet in (book.worksheets if source.sheet is None else ())
             }
-        title = _choose(source, spec, heads)
+        title = _choose(source, spec, heads) if source.sheet is None else source.sheet
+        if title not in book.sheetnames:
+            raise ValueError(f"{path} has no sheet {title!r}, but {book.sheetnames}.")
         with blocks.parsing(path, "an Excel workbook"):
             text = _as_text(_values(file, book[title]))
     if len(text) > blocks.MAX_WHOLE_BYTES:
@@ -45,10 +47,6 @@ def sheet_text(source: Source, spec: TableSpec) -> bytes:
 
 def _choose(source: Source, spec: TableSpec, heads: dict[str, list[str]]) -> str:
     """Return the sheet to read. A second table may go on, or be a copy of the first."""
-    if source.sheet is not None:
-        if source.sheet not in heads:
-            raise ValueError(f"{source.path} has no sheet {source.sheet!r}, but {list(heads)}.")
-        return source.sheet
     rows = {
         title: [split_cells(lines[number].rstrip(","), ",") for number in content_lines(lines)]
         for title, lines in heads.items()

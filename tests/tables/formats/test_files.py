@@ -446,3 +446,8 @@ def test_row_names_from_r_need_not_start_at_one(read):
     assert read('"episode","context"\n"140",1,"a"\n"143",1,"b"\n') == [["a", "b"]]
     with pytest.raises(ValueError, match="more cells than the header"):
         read("episode,context\n140,1,a\n143,1,b\n", "log.csv")
+
+
+def test_json_as_pandas_writes_it_by_default(read):
+    frame = pd.DataFrame({"episode": [1, 1, 2], "context": ["b", "a", "c"]})
+    assert read(frame.to_json(), "log.json") == [["b", "a"], ["c"]]
