@@ -22,6 +22,7 @@ from bmdp_fast.planning.objective import log_criterion
 from bmdp_fast.planning.plans import Plan, describe_criterion, describe_estimate, source_of
 from bmdp_fast.tables.ids import preview
 
+MAX_NAMED = 20  # Features that a report lists.
 MAX_TERMINALS = 128  # Each takes a state, and the model is dense in its states.
 
 
@@ -188,8 +189,15 @@ def estimate_value(
         discount,
         found.gain_interval,
         None if other is None else found.value - found.gain,
-        note,
+        "\n".join(filter(None, [note, *found.findings, _features(log)])),
     )
+
+
+def _features(log: Episodes | Trajectories) -> str:
+    """Name the columns that were taken as features, among which a user may find a stray one."""
+    if isinstance(log, Episodes) or log.schema is None:
+        return ""
+    return f"The features are {preview(np.array(log.schema.names, object), MAX_NAMED)}."
 
 
 def _learned_from(name: str, policy: Any, log: Episodes | Trajectories) -> bool:

@@ -9,6 +9,9 @@ so each is right if either the model's values or its own weights are.
   need no model, and reach only the steps at which enough episodes still follow the policy.
 - The *recent* weights are products of the last few ratios. They reach every logged step, and trust
   only that earlier actions are forgotten.
+
+Two *checks* test what all three may take for granted: that an action has no effect long afterwards
+which the contexts fail to show, and that the contexts were known before the action was drawn.
 """
 
 from typing import NamedTuple
@@ -16,14 +19,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.evaluation.decisions import Decisions, running_sums
+from bmdp_fast.evaluation.overlap import ENOUGH_EPISODES, importance_weights
 from bmdp_fast.evaluation.valuation import SIGNIFICANT, UNSEEN_OUTCOMES, Valuation
 from bmdp_fast.planning.rewards import ReturnRange
 
 TAIL = 0.025  # The chance of missing on each side.
 MIN_EPISODES = 3  # Fewer have no spread to speak of.
-ENOUGH_EPISODES = 10  # Effective ones, below which a weighted mean says little of its own error.
+REFUTED = 3.0  # Standard errors beyond which a check fails. Checks are too noisy to count sooner.
+FINDINGS = (
+    "Actions have later effects that the model misses, so the interval is wider. Try adding what "
+    "carries those effects, such as a count of earlier actions.",
+    "The logged probabilities do not fit the contexts, so the interval is wider. Check them, and "
+    "leave out any column that was filled in after the action.",
+)
 
 
 class Estimates(NamedTuple):
@@ -33,11 +43,13 @@ class Estimates(NamedTuple):
     ----------
     values : the estimates.
     terms : [estimate, held-out decision], what each decision adds to each one's error.
+    checks : [check, held-out decision], terms whose sum is the bias that each check finds.
     surprises, charges : how far each end reaches for outcomes not seen, and for lack of data.
     """
 
     values: Floats
     terms: Floats
+    checks: Floats
     surprises: Floats
     charges: Floats
 
@@ -46,42 +58,10 @@ class Estimates(NamedTuple):
         return Estimates(
             self.values - other.values,
             self.terms - other.terms,
+            self.checks - other.checks,
             np.hypot(self.surprises, other.surprises[::-1]),
             self.charges - other.charges[::-1],
         )
-
-
-class Weights(NamedTuple):
-    """Each held-out decision's discounted weight, and the effective episodes at each step."""
-
-    weights: Floats
-    effective: Floats
-
-
-def importance_weights(decisions: Decisions, ratios: Floats, memory: int | None = None) -> Weights:
-    """Multiply the ratios along each episode, or only the last `memory` of them.
-
-    At each step the products are scaled to sum to one over the episodes, in which one that is over
-    keeps its last product.
-    """
-    runs, places = decisions.runs, np.arange(len(ratios))
-    logs = running_sums(np.log(np.where(ratios > 0, ratios, 1)), runs)
-    zeros = running_sums((ratios == 0).astype(np.int64), runs)
-    if memory is not None:
-        logs, zeros = (sums - (runs >= memory) * np.roll(sums, memory) for sums in (logs, zeros))
-    used = (runs == decisions.times[decisions.rows]) & (runs < (decisions.horizon or np.inf))
-    logs[zeros > 0] = -np.inf
-    last = used & ~(np.append(runs[1:] > 0, False) & used[(places + 1) % len(runs)])
-    totals = []
-    for power in (1, 2):
-        going, ended = np.full((2, runs[used].max(initial=0) + 2), -np.inf)
-        np.logaddexp.at(going, runs[used], power * logs[used])
-        np.logaddexp.at(ended, runs[last] + 1, power * logs[last])
-        totals.append(np.logaddexp(going, np.logaddexp.accumulate(ended))[:-1])
-    total, squares = np.where(np.isfinite(totals), totals, [[0], [np.inf]])
-    weights = np.zeros(len(runs))
-    weights[used] = np.exp(logs[used] - total[runs[used]]) * decisions.discount ** runs[used]
-    return Weights(decisions.deciding * weights, np.exp(2 * total - squares))
 
 
 def estimate(
@@ -89,7 +69,7 @@ def estimate(
 ) -> tuple[Estimates, float]:
     """Return the estimates, and the share of the policy's decisions that whole products reach."""
     whole = importance_weights(decisions, ratios)
-    n_reached = int(np.argmin(np.append(whole.effective, 0) >= ENOUGH_EPISODES))
+    n_reached = whole.n_reached
     early = whole.weights * (decisions.runs < n_reached)
     # Half as many ratios leave about the square root of the episodes' number, times ten.
     recent = importance_weights(decisions, ratios, max(n_reached // 2, 1)).weights
@@ -102,6 +82,7 @@ def estimate(
     estimates = Estimates(
         _start_value(decisions, found) + np.sum(terms, axis=1),
         np.array(terms) + _start_terms(decisions, found.values),
+        np.array([_carried_over(decisions, ratios, gaps), _foreknown(decisions, found, ratios)]),
         UNSEEN_OUTCOMES * found.leverage * np.abs(found.extreme_gaps),
         charges,
     )
@@ -117,7 +98,7 @@ def earned(decisions: Decisions, rewards: Floats) -> Estimates | None:
     terms, first = weights * rewards, decisions.runs == 0
     value = terms.sum()
     terms[first] -= value / first.sum()
-    return Estimates(np.array([value]), terms[None], np.zeros(2), np.zeros(2))
+    return Estimates(np.array([value]), terms[None], np.zeros((2, len(terms))), *np.zeros((2, 2)))
 
 
 def importance_sampling(
@@ -138,8 +119,9 @@ def combine(decisions: Decisions, found: Estimates, n_compared: int) -> tuple[fl
     """Return one estimate, its standard error and its interval.
 
     Each other estimate stretches the marginal one's interval towards itself, by the share of their
-    difference that chance does not explain. The best of `n_compared` estimates is likelier to be
-    too high, so the lower end allows for that (Bonferroni).
+    difference that chance does not explain, and a check that fails adds the interval of the
+    estimate without that bias. The best of `n_compared` estimates is likelier to be too high, so
+    the lower end allows for that (Bonferroni).
     """
     tails = np.array([TAIL / n_compared, TAIL])
     value, boldest = found.values[0], SIGNIFICANT
@@ -156,8 +138,43 @@ def combine(decisions: Decisions, found: Estimates, n_compared: int) -> tuple[fl
         if abs(gap) > boldest * noise:
             boldest, error = abs(gap) / max(noise, 1e-300), spread
             value = found.values[0] + gap * (1 - (SIGNIFICANT * noise / gap) ** 2)
+    for terms in found.checks[failed_checks(decisions, found)]:
+        spread, margins = _margins(decisions, found.terms[0] + terms, tails)
+        ends.append(found.values[0] + terms.sum() + [-1, 1] * np.hypot(margins, found.surprises))
+        if abs(terms.sum()) > abs(value - found.values[0]):
+            value, error = found.values[0] + terms.sum(), spread
     hull = np.array([np.min(ends), np.max(ends)])
     return float(value), error, hull + found.charges
+
+
+def failed_checks(decisions: Decisions, found: Estimates) -> Bools:
+    """Tell which checks find a bias beyond chance, and beyond the estimate's own error."""
+    own, *errors = (
+        _margins(decisions, terms, np.full(2, TAIL))[0] for terms in (found.terms[0], *found.checks)
+    )
+    return np.abs(found.checks.sum(axis=1)) > np.maximum(REFUTED * np.array(errors), own)
+
+
+def _carried_over(decisions: Decisions, ratios: Floats, gaps: Floats) -> Floats:
+    """Return the terms of what earlier actions add to later rewards, unseen by the model.
+
+    To first order, a product of ratios is one plus the sum of their excesses over one. That sum
+    reaches back to the start of any episode, and its variance grows only with the episode's length.
+    """
+    excess = ratios - ratios.mean()
+    earlier = running_sums(excess, decisions.runs) - excess
+    return importance_weights(decisions, np.ones(len(ratios))).weights * earlier * gaps
+
+
+def _foreknown(decisions: Decisions, found: Valuation, ratios: Floats) -> Floats:
+    """Return the terms by which plain importance sampling exceeds the doubly robust estimate.
+
+    They average zero if the logged probabilities are true given the contexts. They are not if a
+    column was filled in afterwards, and so gives the outcome away.
+    """
+    centre = found.values.mean()
+    terms = ratios * (found.expected - centre) - (found.values - centre)
+    return found.visits * terms * ~np.isnan(decisions.held.probabilities)
 
 
 def _straying(decisions: Decisions, found: Valuation, extremes: ReturnRange) -> Floats:

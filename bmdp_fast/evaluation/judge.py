@@ -8,6 +8,7 @@ episodes that it has seen.
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -143,7 +144,9 @@ def assess(
     value, error, (low, high) = within(own, bounds, n_compared)
     logged_value = within(logged, bounds, 1)[0]
     other_value = logged_value if baseline is None else within(other, bounds, 1)[0]
-    _, gain_error, ends = within(own.less(other), np.ptp(bounds) * np.array([-1, 1]), n_compared)
+    # Policies that the log cannot tell apart share all their luck, and all that is unknown.
+    widest = 0 if np.array_equal(own.terms, other.terms) else np.ptp(bounds)
+    _, gain_error, ends = within(own.less(other), widest * np.array([-1, 1]), n_compared)
     gain = value - other_value
     return Assessment(
         value,
@@ -157,4 +160,5 @@ def assess(
         reach,
         found.value,
         *estimators.importance_sampling(decisions, found, overlap.ratios),
+        tuple(compress(estimators.FINDINGS, estimators.failed_checks(decisions, own))),
     )

@@ -1,4 +1,4 @@
-"""How the logged behaviour overlaps with a policy: the ratios of importance sampling.
+"""How the logged behaviour overlaps with a policy: the ratios and weights of importance sampling.
 
 Logged probabilities are used as they are. The others start from a model of the behaviour, and are
 then calibrated on the event that matters, which is that the log took the policy's favourite action.
@@ -16,6 +16,7 @@ from bmdp_fast._kernels.types import Array, Bools, Floats
 from bmdp_fast.evaluation.decisions import Choices, Decisions, running_sums, some
 from bmdp_fast.regression.trees import boost_classes
 
+ENOUGH_EPISODES = 10  # Effective ones, below which a weighted mean says little of its own error.
 MIN_LEAF = 50  # Rows behind each calibrated chance.
 MATCHES = 5  # By chance, one gap between matches is longer than the next five 3% of the time.
 CONTRADICTION = 4.0  # Standard errors by which ratios must fall short of one to count as missing.
@@ -53,6 +54,44 @@ class Overlap(NamedTuple):
     missing: float
 
 
+class Weights(NamedTuple):
+    """Each held-out decision's discounted weight, and the effective episodes at each step."""
+
+    weights: Floats
+    effective: Floats
+
+    @property
+    def n_reached(self) -> int:
+        """The steps for which enough episodes follow the policy."""
+        return int(np.argmin(np.append(self.effective, 0) >= ENOUGH_EPISODES))
+
+
+def importance_weights(decisions: Decisions, ratios: Floats, memory: int | None = None) -> Weights:
+    """Multiply the ratios along each episode, or only the last `memory` of them.
+
+    At each step the products are scaled to sum to one over the episodes, in which one that is over
+    keeps its last product.
+    """
+    runs, places = decisions.runs, np.arange(len(ratios))
+    logs = running_sums(np.log(np.where(ratios > 0, ratios, 1)), runs)
+    zeros = running_sums((ratios == 0).astype(np.int64), runs)
+    if memory is not None:
+        logs, zeros = (sums - (runs >= memory) * np.roll(sums, memory) for sums in (logs, zeros))
+    used = (runs == decisions.times[decisions.rows]) & (runs < (decisions.horizon or np.inf))
+    logs[zeros > 0] = -np.inf
+    last = used & ~(np.append(runs[1:] > 0, False) & used[(places + 1) % len(runs)])
+    totals = []
+    for power in (1, 2):
+        going, ended = np.full((2, runs[used].max(initial=0) + 2), -np.inf)
+        np.logaddexp.at(going, runs[used], power * logs[used])
+        np.logaddexp.at(ended, runs[last] + 1, power * logs[last])
+        totals.append(np.logaddexp(going, np.logaddexp.accumulate(ended))[:-1])
+    total, squares = np.where(np.isfinite(totals), totals, [[0], [np.inf]])
+    weights = np.zeros(len(runs))
+    weights[used] = np.exp(logs[used] - total[runs[used]]) * decisions.discount ** runs[used]
+    return Weights(decisions.deciding * weights, np.exp(2 * total - squares))
+
+
 def find_overlap(decisions: Decisions, choices: Choices, habits: Habits) -> Overlap:
     """Return the ratios, and what they cannot reach."""
     agreed, logged = choices.agreed, decisions.held.probabilities
@@ -60,7 +99,23 @@ def find_overlap(decisions: Decisions, choices: Choices, habits: Habits) -> Over
     others = habits.logged * (1 - agreement) / np.maximum(1 - habits.favourite, habits.logged)
     chances = np.where(np.isnan(logged), np.where(agreed, agreement, others), logged)
     ratios, never = choices.taken / chances, choices.liked * (agreement == 0)
-    return Overlap(chances, ratios, never, shortfall(decisions, 1 - never - ratios))
+    missing = shortfall(decisions, 1 - never - ratios)
+    if never.any():
+        never = never * _on_course(decisions, ratios)
+    return Overlap(chances, ratios, never, missing)
+
+
+def _on_course(decisions: Decisions, ratios: Floats) -> Floats:
+    """Weigh the decisions so that those of episodes that still follow the policy stand for all.
+
+    An episode that has left the policy may never come back to it, as in an A/B test. That is no
+    lack of data at the steps where enough other episodes are still on course.
+    """
+    runs = decisions.runs
+    following = running_sums(1 * (ratios == 0), runs) == (ratios == 0)
+    shares = np.bincount(runs, following)[runs] / np.bincount(runs)[runs]
+    reached = (runs < importance_weights(decisions, ratios).n_reached) & (shares > 0)
+    return np.where(reached, following / np.maximum(shares, 1e-300), 1)
 
 
 def shortfall(decisions: Decisions, terms: Floats) -> float:

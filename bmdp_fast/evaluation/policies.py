@@ -41,7 +41,7 @@ def as_policy(name: str, policy: Any, log: Episodes | Trajectories, horizon: int
     if isinstance(log, Episodes):
         return _on_ids(name, answer, log, timed)
     if answer is not None:
-        return lambda rows, step: _checked(name, answer(as_given(log, rows), step), len(rows), log)
+        return lambda rows, step: _ask(name, answer, as_given(log, rows), step, log)
     if policy is None and continuous_actions(log) is None:
         n_actions = steps_only(log).n_actions
         return lambda rows, _: np.full((len(rows), n_actions), 1 / n_actions)
@@ -58,8 +58,31 @@ def _function(policy: Any) -> Callable[[Any, int], Any] | None:
     if isinstance(policy, pd.DataFrame | pd.Series):  # Their labels pose as attributes.
         return None
     if hasattr(policy, "predict"):
-        return lambda batch, _: policy.predict(batch)
+        return lambda batch, _: policy.predict(_as_fitted(policy, batch))
     return (lambda batch, _: policy(batch)) if callable(policy) else None
+
+
+def _as_fitted(model: Any, batch: Any) -> Any:
+    """Give a scikit-learn model its own columns of a frame, or the ids as its one column."""
+    names = getattr(model, "feature_names_in_", None)
+    if isinstance(batch, pd.DataFrame):
+        return batch[names] if names is not None and np.isin(names, batch.columns).all() else batch
+    if np.ndim(batch) == 1 and getattr(model, "n_features_in_", None) == 1:
+        return batch[:, None] if names is None else pd.DataFrame({names[0]: batch})
+    return batch
+
+
+def _ask(name: str, answer: Any, batch: Any, step: int, log: Episodes | Trajectories) -> Array:
+    """Return a function's checked answer. If it fails, say what it was given."""
+    try:
+        found = answer(batch, step)
+    except Exception as error:
+        given = f"an array of shape {np.shape(batch)}"
+        if isinstance(batch, pd.DataFrame):
+            given = f"a frame of {len(batch):,} rows with the columns {batch.columns.tolist()}"
+        error.add_note(f"{name} is called on many decisions at once, here with {given}.")
+        raise
+    return _checked(name, found, len(batch), log)
 
 
 def _on_ids(name: str, answer: Any, log: Episodes, timed: bool) -> Policy:
@@ -67,7 +90,7 @@ def _on_ids(name: str, answer: Any, log: Episodes, timed: bool) -> Policy:
     deciding = np.delete(np.arange(log.n_contexts), terminals_of(log))
 
     def stage(step: int) -> Array:
-        found = _checked(name, answer(log.context_ids[deciding], step), len(deciding), log)
+        found = _ask(name, answer, log.context_ids[deciding], step, log)
         whole = np.repeat(found[:1], log.n_contexts, axis=0)
         whole[deciding] = found
         return whole

@@ -31,7 +31,8 @@ MAX_ENDLESS = 0.01  # Of the episodes.
 class Assessment(NamedTuple):
     """What a log says of a policy. `ValueEstimate` describes the fields that it shares.
 
-    `reach` is the share of the policy's decisions that importance sampling can follow.
+    `reach` is the share of the policy's decisions that importance sampling can follow, and
+    `findings` has a sentence for each check of the model that failed.
     """
 
     value: float
@@ -46,6 +47,7 @@ class Assessment(NamedTuple):
     model_based: float
     importance_sampling: float
     effective_episodes: float
+    findings: tuple[str, ...] = ()
 
 
 class Plan(Frozen):

@@ -33,7 +33,7 @@ _GROUPED = {
     ".": re.compile(r"[-+]?[1-9][0-9]{0,2}(\.[0-9]{3})+(,[0-9]*)?"),
     ",": re.compile(r"[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?"),
 }
-AS_VECTORS = "read_trajectories (--vectors)"
+AS_VECTORS = "read_trajectories (--vectors) or Trajectories.from_frame"
 NO_NUMBER = "is not a number like the others in its column. Correct it, or empty the cell."
 
 

@@ -150,3 +150,75 @@ def test_images_and_many_actions():
 def test_a_policy_that_does_not_fit_is_refused(policy, error, message):
     with pytest.raises(error, match=message):
         bf.estimate_value(policy, LOG)
+
+
+def weekly(step, n_episodes, n_steps):
+    """Return a log of whole episodes. `step` gives a week's columns for all of them."""
+    weeks = [pd.DataFrame(step(week)).assign(step=week) for week in range(n_steps)]
+    frame = pd.concat(weeks).rename_axis("episode").reset_index()
+    assert len(frame) == n_episodes * n_steps
+    return bf.Trajectories.from_frame(frame, terminated=True)
+
+
+def test_a_later_effect_that_no_column_shows_is_found():
+    rng, tired = np.random.default_rng(0), np.zeros(1000)
+
+    def step(week):
+        sent = rng.random(1000) < 0.3
+        reward = 0.5 * sent - 0.2 * tired + rng.normal(0, 0.5, 1000)
+        tired[sent] += 1
+        return {"week": week, "action": 1 * sent, "reward": reward}
+
+    found = bf.estimate_value(lambda rows: np.ones(len(rows), int), weekly(step, 1000, 10))
+    true = 0.5 * 10 - 0.2 * sum(range(10))
+    assert found.interval[0] <= true <= found.interval[1]
+    assert found.value == pytest.approx(true, abs=1)
+    assert "later effects" in str(found)
+
+
+def test_a_column_that_gives_the_outcome_away_is_found():
+    rng = np.random.default_rng(0)
+    arms = rng.integers(2, size=3000)
+    bought = 1.0 * (rng.random(3000) < 0.1 + 0.3 * arms)
+    columns = {"age": rng.random(3000), "bought": bought, "action": arms, "reward": bought}
+    log = weekly(lambda _: columns | {"action_probability": 0.5}, 3000, 1)
+    found = bf.estimate_value(lambda rows: np.ones(len(rows), int), log)
+    assert found.interval[0] <= 0.4 <= found.interval[1]
+    assert "filled in after the action" in str(found)
+    assert "The features are 'age', 'bought'." in str(found)
+
+
+def test_an_arm_of_an_ab_test_is_not_charged_for_the_other_arms_episodes():
+    rng = np.random.default_rng(0)
+    arms = rng.integers(2, size=300)
+
+    def step(_):
+        return {"load": rng.random(300), "action": arms, "reward": rng.normal(arms)}
+
+    found = bf.estimate_value(lambda rows: np.ones(len(rows), int), weekly(step, 300, 10))
+    assert holds(found.interval, 10, 3)
+
+
+def test_a_policy_gains_exactly_nothing_over_itself():
+    assert bf.estimate_value(best, LOG, baseline=best, discount=0.8).gain_interval == (0, 0)
+
+
+def test_a_model_gets_the_columns_that_it_was_fitted_to():
+    rows = shown().dropna(subset="action")
+    tree = DecisionTreeClassifier().fit(rows[["pulse"]], np.where(rows.pulse > 10, "cut", "rest"))
+    found, wanted = (
+        bf.estimate_value(policy, LOG[:100], discount=0.8)
+        for policy in (tree, lambda rows: tree.predict(rows[["pulse"]]))
+    )
+    assert found == wanted
+    ids = TRUTH.simulate(50, 7, random_state=0)
+    ids = ids.with_rewards(REWARDS[ids.transitions()[:2]])
+    tree = DecisionTreeClassifier().fit(np.arange(6)[:, None], BEST)
+    assert bf.estimate_value(tree, ids).value == bf.estimate_value(BEST, ids).value
+
+
+def test_a_function_that_fails_is_told_what_it_was_given():
+    with pytest.raises(KeyError) as caught:
+        bf.estimate_value(lambda rows: rows["puls"], LOG[:20])
+    assert "many decisions at once" in caught.value.__notes__[0]
+    assert "'pulse'" in caught.value.__notes__[0]
