@@ -13,7 +13,7 @@ indexed [tile, column, entry], and the cells are passed over once for each tile.
 import numpy as np
 
 from bmdp_fast._kernels.jit import fast_kernel, lean_kernel
-from bmdp_fast._kernels.lanes import LANES, add_scaled, aligned_zeros, dot
+from bmdp_fast._kernels.lanes import LANES, add_scaled, add_two, aligned_zeros, dot
 from bmdp_fast._kernels.types import Floats, Ints, unsigned
 from bmdp_fast._kernels.vectors import WIDTH, load, splat, store
 
@@ -71,6 +71,7 @@ def gather_rows(
     """
     size, padded, width = means.shape[1], work.shape[1], moments.shape[1]
     squares, change, kept, first = 0.0, 0.0, 0.0, starts[0]
+    inverse_bound = 1 / huber_bound
     for row in range(len(means)):
         for j in range(size):
             work[0, j] = means[row, j]
@@ -80,22 +81,25 @@ def gather_rows(
             residual = targets[cell] - moments[unsigned(columns[cell]), unsigned(padded + size - 1)]
             for lane in range(0, padded, LANES):
                 residual -= dot(work, lane, moments, column + lane)
-            excess = abs(residual) * inverse_spreads[cell]
-            share = huber_bound / excess if excess > huber_bound else 1.0
-            fade = gross * share if gross * share < 1 else 1.0
+            excess = abs(residual) * inverse_spreads[cell] * inverse_bound
+            share = 1 / max(excess, 1.0)
+            fade = min(gross * share, 1.0)
             pull, moved = weights[cell] * share * fade, np.float32(residual) - residuals[cell]
             kept += fade
             squares += pull * share * residual * residual
             change += pull * moved * moved
             residuals[cell], pulls[unsigned(at - first)] = residual, pull
-        own = row * sums.shape[1]
-        for at in range(starts[row], starts[row + 1]):
-            column, pull = columns[unsigned(at)] * width, pulls[unsigned(at - first)]
+        own, stop = row * sums.shape[1], starts[row + 1]
+        # Two cells at a time, since each addition must wait for the last one's store.
+        for at in range(starts[row], stop, 2):
+            other = at + (at + 1 < stop)
+            i, j = columns[unsigned(at)] * width, columns[unsigned(other)] * width
+            a, b = pulls[unsigned(at - first)], pulls[unsigned(other - first)] * (other - at)
             for lane in range(0, width, LANES):
-                add_scaled(sums, own + lane, moments, column + lane, pull)
-            pull *= -targets[unsigned(at)]
+                add_two(sums, own + lane, moments, i + lane, a, moments, j + lane, b)
+            a, b = -a * targets[unsigned(at)], -b * targets[unsigned(other)]
             for lane in range(0, padded, LANES):
-                add_scaled(sums, own + padded + lane, moments, column + lane, pull)
+                add_two(sums, own + padded + lane, moments, i + lane, a, moments, j + lane, b)
     return squares, kept, change
 
 

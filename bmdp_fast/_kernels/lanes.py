@@ -37,21 +37,35 @@ def _are_flat_doubles(*arrays: Any) -> bool:
     return all(array.layout == "C" and array.dtype == types.float64 for array in arrays)
 
 
+def _accumulate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    """Add scaled lanes to an array. Its (array, index) is followed by (array, index, scale)s."""
+    target = _pointer(context, builder, signature, arguments, 0)
+    total = builder.load(target, align=8)
+    for position in range(2, len(arguments), 3):
+        factor = ir.Constant(_VECTOR, ir.Undefined)
+        for lane in range(LANES):
+            factor = builder.insert_element(factor, arguments[position + 2], ir.IntType(32)(lane))
+        origin = _pointer(context, builder, signature, arguments, position)
+        product = builder.fmul(factor, builder.load(origin, align=8), flags=_FLAGS)
+        total = builder.fadd(total, product, flags=_FLAGS)
+    builder.store(total, target, align=8)
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def add_scaled(_: Any, out: Any, at: Any, source: Any, start: Any, scale: Any) -> Any:
     """``out.flat[at : at + 4] += scale * source.flat[start : start + 4]``."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, origin = (_pointer(context, builder, signature, arguments, i) for i in (0, 2))
-        factor = ir.Constant(_VECTOR, ir.Undefined)
-        for lane in range(LANES):
-            factor = builder.insert_element(factor, arguments[4], ir.IntType(32)(lane))
-        product = builder.fmul(factor, builder.load(origin, align=8), flags=_FLAGS)
-        total = builder.fadd(builder.load(target, align=8), product, flags=_FLAGS)
-        builder.store(total, target, align=8)
-
     signature = types.void(out, types.intp, source, types.intp, types.float64)
-    return (signature, generate) if _are_flat_doubles(out, source) else None
+    return (signature, _accumulate) if _are_flat_doubles(out, source) else None
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def add_two(
+    _: Any, out: Any, at: Any, first: Any, i: Any, a: Any, second: Any, j: Any, b: Any
+) -> Any:
+    """Do two calls of `add_scaled` with one load and one store of `out`."""
+    terms = first, types.intp, types.float64, second, types.intp, types.float64
+    signature = types.void(out, types.intp, *terms)
+    return (signature, _accumulate) if _are_flat_doubles(out, first, second) else None
 
 
 @intrinsic  # type: ignore[untyped-decorator]

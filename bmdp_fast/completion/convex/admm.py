@@ -54,6 +54,18 @@ class Observed:
         """A positive size for the values, unless all are zero."""
         return float(np.median(np.abs(self.values[self.thinned])) or np.abs(self.values).mean())
 
+    @cached_property
+    def noise_norm(self) -> float:
+        """The spectral norm of weighted noise of deviation one."""
+        rng = np.random.default_rng(0)
+        signs = rng.choice([-1.0, 1.0], len(self.values))
+        return krylov_norm(self.matrix(self.weights * signs), rng, NORM_STEPS)
+
+    def noise(self, residuals: Floats) -> float:
+        """Return the deviation that the residuals of the `thinned` cells show."""
+        found = MAD_TO_DEVIATION * float(np.median(np.abs(residuals)))
+        return max(found, LEAST_NOISE * self.typical)
+
     def matrix(self, entries: Floats) -> Any:
         """View one number per cell as a matrix."""
         if self.fill == 1:
@@ -136,6 +148,12 @@ class Iterate:
         shrink = low_rank_penalty / max(norm, low_rank_penalty)
         return float(max(1 - (shrink * linear - shrink**2 * quadratic) / primal, 0))
 
+    def rough_gap(self, low_rank_penalty: float, bound: float) -> float:
+        """Estimate the noisy programme's gap at little cost, from the tracked subspace alone."""
+        basis = np.linalg.qr(np.column_stack([self.right, self.basis[:, len(self.spectrum) :]]))[0]
+        norm = np.linalg.norm(self.observed.matrix(self.dual) @ basis, 2)
+        return self.gap(low_rank_penalty, bound, 1.0, float(norm))
+
     def dual_norm(self, tol: float) -> float:
         """Return the dual's spectral norm. Its top values cluster, so ask for all of them."""
         rank = min(len(self.spectrum) + 1, *self.observed.shape)
@@ -198,24 +216,17 @@ def denoise(
     """
     data = state.observed
     automatic = low_rank_penalty is None or sparse_penalty is None
-    noise_norm = 0.0
-    if low_rank_penalty is None:
-        signs = state.rng.choice([-1.0, 1.0], len(data.values))
-        noise_norm = krylov_norm(data.matrix(data.weights * signs), state.rng, NORM_STEPS)
-    noise = np.inf
+    noise = earlier_noise or np.inf
     density = step = data.fill * float(data.weights.mean())
     warm = len(state.spectrum) > 0
     for n_iter in range(1, max_iter + 1):
         fitted, settled = state.fitted(), True
+        # Residuals include shrinkage, so they overstate the noise, which therefore never rises.
         if automatic:
-            residuals = data.values[data.thinned] - fitted[data.thinned]
-            found = MAD_TO_DEVIATION * np.median(np.abs(residuals))
-            if n_iter == 1:  # Residuals include shrinkage, so they overstate a known noise.
-                found = min(found, earlier_noise or np.inf)
-            found = max(found, LEAST_NOISE * data.typical)
+            found = data.noise(data.values[data.thinned] - fitted[data.thinned])
             if found < NOISE_FALL * noise:
-                noise, settled = float(found), False
-        shrinkage = low_rank_penalty or noise * noise_norm
+                noise, settled = found, False
+        shrinkage = low_rank_penalty or noise * data.noise_norm
         bound = sparse_penalty or SPARSE_THRESHOLD * noise
         if len(state.spectrum) and n_iter <= BALANCING_ITERATIONS:
             # The geometric mean of the curvatures of the loss and of the nuclear norm.
@@ -223,12 +234,9 @@ def denoise(
         if warm and n_iter == 1:
             state.dual[:] = data.weights * np.clip(data.values - fitted, -bound, bound)
         state.advance(step, step, shrinkage, bound, 1.0)
-        if settled and n_iter % GAP_EVERY == 0:
-            # The tracked subspace bounds the norm from below, and so the gap, at little cost.
-            norm = np.linalg.norm(data.matrix(state.dual) @ np.linalg.qr(state.basis)[0], 2)
-            if state.gap(shrinkage, bound, 1.0, float(norm)) <= tol:
-                gap = state.gap(shrinkage, bound, 1.0, state.dual_norm(tol))
-                if gap <= tol:
-                    return Outcome(shrinkage, bound, gap, n_iter, True)
+        if settled and n_iter % GAP_EVERY == warm and state.rough_gap(shrinkage, bound) <= tol:
+            gap = state.gap(shrinkage, bound, 1.0, state.dual_norm(tol))
+            if gap <= tol:
+                return Outcome(shrinkage, bound, gap, n_iter, True)
     gap = state.gap(shrinkage, bound, 1.0, state.dual_norm(tol))
     return Outcome(shrinkage, bound, gap, max_iter, gap <= tol)

@@ -27,6 +27,7 @@ from bmdp_fast.completion.convex.admm import (
     denoise,
     pursue,
 )
+from bmdp_fast.completion.convex.factored import solve_factored
 from bmdp_fast.tables.ids import preview
 
 FEWEST_FOR_NOISE = 5  # With fewer rows or columns, noise cannot be told from structure.
@@ -166,6 +167,8 @@ def robust_pca(
             noisy = outcome is None
         if outcome is None:
             state = Iterate(data, left / scale, right, tick)
+            if start is None:
+                earlier_noise = solve_factored(state, shrinkage, bound, tol, max_iter)
             outcome = denoise(state, shrinkage, bound, tol, max_iter, earlier_noise=earlier_noise)
         sparse = _sparse_term(state, outcome.sparse_penalty, noisy, scale, sp.issparse(values))
     if not outcome.converged:

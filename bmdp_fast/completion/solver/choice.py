@@ -16,10 +16,12 @@ from bmdp_fast.completion.solver.cells import Cells
 from bmdp_fast.completion.solver.factors import OUTLIER, RewardModel, count_precisions
 from bmdp_fast.completion.solver.fitting import (
     HELD_OUT_SHARE,
+    ROUGH_TOL,
     Settings,
     fit_model,
     held_out_masks,
     log_origin,
+    refit,
     with_designs,
 )
 from bmdp_fast.completion.solver.outliers import has_long_tail, sort_extremes
@@ -28,9 +30,8 @@ HEAVY_TAILS = 6.0  # A kurtosis. A payout passes it below a chance of one in eig
 # A deviation over a mean. Uniform rewards have 0.58 and ratings less; beyond, there is a long tail.
 SKEWED = 0.6
 FEWEST_CELLS = 20  # With fewer, the links cannot be told apart, and neither has much to share.
-LEAST_GROWTH = (
-    0.1  # Of the noise, from the lower half of the means to the upper. Less costs little.
-)
+# Of the noise, from the lower half of the means to the upper. Less costs little.
+LEAST_GROWTH = 0.1
 CLEAR = 2.0  # Standard errors, by which a likelihood must beat the one that the data suggest.
 
 
@@ -100,10 +101,11 @@ def better_fit(
     candidates = [*tweedie, quasi if tail or patterned else settings]
     if gaussian is None and not cells.squares.any():
         candidates.append(settings)  # The tails may be all structure, as in a block that pays.
-    best = _best_held_out(cells, candidates, rng)
+    first = fit_model(cells, candidates[0], rng)
+    best = _best_held_out(cells, first, candidates, rng)
     if best is settings and gaussian is not None:
         return None
-    return Choice(fit_model(cells, best, rng), best, corrupt)
+    return Choice(first if best is candidates[0] else fit_model(cells, best, rng), best, corrupt)
 
 
 def _noise_grows(gaussian: RewardModel, rewards: Cells, surprises: Floats) -> bool:
@@ -117,13 +119,16 @@ def _noise_grows(gaussian: RewardModel, rewards: Cells, surprises: Floats) -> bo
     return bool(gap > max(CLEAR * error, LEAST_GROWTH * sizes.mean()))
 
 
-def _best_held_out(cells: Cells, candidates: list[Settings], rng: np.random.Generator) -> Settings:
-    """Return the first candidate, unless another clearly predicts held-out cells better."""
+def _best_held_out(
+    cells: Cells, first: RewardModel, candidates: list[Settings], rng: np.random.Generator
+) -> Settings:
+    """Return the first candidate, whose fit is given, unless another clearly predicts better."""
     if len(candidates) == 1 or len(cells.rows) < FEWEST_CELLS:
         return candidates[0]
     held = next(held_out_masks(len(cells.rows), HELD_OUT_SHARE, rng))
     train, test = cells.take(~held), cells.take(held)
-    models = [fit_model(train, each.rough(), rng) for each in candidates]
+    rough = [each._replace(tol=max(each.tol, ROUGH_TOL)) for each in candidates]
+    models = [refit(first, train, rough[0]), *(fit_model(train, each, rng) for each in rough[1:])]
     found = np.array([model.predict(test.rows, test.columns) for model in models])
     # By plain squares a few large cells would decide, and by relative ones the many that matter
     # least. So squares are divided by the deviation, at the prediction that makes it the largest.

@@ -32,6 +32,11 @@ FEW_CELLS = 20_000
 DENSE_CELLS = 5000  # In a table. Its whole SVD takes less time than setting up a sparse one.
 CAREFUL_WIDTH = 3
 CAREFUL_TOL = 0.015
+# Under a curved link, whole steps can overshoot and go round for ever. So after some sweeps, each
+# move that is larger than the last shortens the steps.
+PATIENCE = 6
+DAMPING = 0.8
+LEAST_DAMPING = 0.4
 COUNTED = 0.02  # Where this share of the paying cells pay the least amount, that is a unit.
 FEW_ZEROS = 0.1  # Of the cells. So few may stand at half the least reward, among logarithms.
 MOST_ZEROS = 0.5  # Of the cells. Then few of them have more than one reward that is not zero.
@@ -246,6 +251,7 @@ def grow(
     linear = settings.designs is None and isinstance(likelihood, Gaussian)
     _iterate(sweeper, settings, ROUGH_TOL, widest, at_most=2 if linear else 8)
     first, careful = not start.n_iter, len(likelihood.weights) <= FEW_CELLS
+    tol = max(CAREFUL_TOL, settings.tol) if careful else ROUGH_TOL
     while sweeper.rank < limit and sweeper.n_iter < settings.max_iter:
         before = sweeper.rank
         if settings.solver == "admm" and first:
@@ -260,7 +266,7 @@ def grow(
             )
         if directions.shape[1]:
             sweeper.widen(directions, likelihood.unexplained)
-            _iterate(sweeper, settings, CAREFUL_TOL if careful else ROUGH_TOL, widest)
+            _iterate(sweeper, settings, tol, widest)
         if sweeper.rank <= before and (not first or (careful and settings.solver != "admm")):
             break
         first = False
@@ -273,9 +279,11 @@ def refit(model: RewardModel, cells: Cells, settings: Settings) -> RewardModel:
     """Fit some of the cells that `model` was fitted to, with its factors and no new ones.
 
     Each sweep solves every row and column anew from these cells, so the others are soon forgotten.
+    A quasi-likelihood keeps its variance and its priors, or it would drop its guide's factors.
     """
     likelihood = likelihood_of(cells, np.ones(len(cells.rows), dtype=np.float32), model)
-    sweeper = Sweeper(likelihood, model, settings.designs, settings.n_jobs)
+    learn = model.dispersion is None
+    sweeper = Sweeper(likelihood, model, settings.designs, settings.n_jobs, learn=learn)
     return sweeper.model(converged=_iterate(sweeper, settings, settings.tol, model.rank))
 
 
@@ -291,11 +299,11 @@ def reweight(model: RewardModel, likelihood: Likelihood, settings: Settings) -> 
 
 def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_most: int = 0) -> bool:
     """Sweep until neither the fit nor the noise moves by more than `tol` of the noise."""
-    relax, last = 1.0, np.inf
+    relax, damping, last = 1.0, 1.0, np.inf
     budget = settings.max_iter - sweeper.n_iter
     for count in range(max(min(at_most or budget, budget), 1)):
         noise = sweeper.likelihood.noise
-        moved = sweeper.sweep(relax)
+        moved = sweeper.sweep(relax * damping)
         sweeper.prune(rank, settled=count > 0 and moved <= settings.tol)
         if settings.advance is not None:
             settings.advance(1)
@@ -303,6 +311,8 @@ def _iterate(sweeper: Sweeper, settings: Settings, tol: float, rank: int, at_mos
         if count and moved <= tol and abs(sweeper.likelihood.noise / noise - 1) <= 2 * tol:
             return True
         relax = sweeper.likelihood.relax if count >= 2 and 0.4 * last < moved < last else 1.0
+        if count >= PATIENCE and moved > last and sweeper.likelihood.reach < np.inf:
+            damping = max(DAMPING * damping, LEAST_DAMPING)
         last = moved
     return False
 

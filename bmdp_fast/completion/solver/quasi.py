@@ -33,6 +33,10 @@ LEAST_FACTOR = 1e-2  # Of the typical variance. A column with no noise must not 
 LEAST_LOG_FACTOR = 0.5  # Under the log link, a quiet column mostly has a low mean instead.
 MOST_LEVERAGE = 0.9  # Nearer one, leaving a cell out by formula only magnifies the solver's error.
 USUAL_POWER = 1.5  # Halfway from Poisson's to the gamma's.
+# Learning the variance takes longer than the rest of a sweep. So once a step moves its level by
+# less than this share, it rests for some sweeps.
+STEADY = 0.02
+REST = 3
 LEAST_SHARE = 1e-6  # Of the noise, for the misfit. A share of zero could never grow again.
 
 
@@ -51,7 +55,9 @@ class Quasi(Linearised):
         assert start.dispersion is not None
         self.model, self.dispersion, self.base_weights = start, start.dispersion, weights
         self.reach = 1.0 if start.log_sign else np.inf
-        self.repeated = np.flatnonzero(cells.counts > 1)
+        # NumPy widens narrow codes each time that it indexes or counts with them.
+        self.wide = cells._replace(rows=cells.rows.astype(int), columns=cells.columns.astype(int))
+        self.repeated, self.rest = np.flatnonzero(cells.counts > 1), 0
         self.guide, self.guided = guide, np.zeros((2, 1))
         if guide is not None:
             codes = cells.rows, cells.columns
@@ -78,19 +84,21 @@ class Quasi(Linearised):
     def update(self, sweep: Sweep, *, learn: bool) -> float:
         change, self.variances = self._follow(sweep)
         moved, level = self._size(change), self.dispersion.level
-        if learn:
+        self.rest -= 1
+        if learn and self.rest < 0:
             self._learn()
+            self.rest = REST if abs(self.dispersion.level / level - 1) < STEADY else 0
         self._linearise()
         return max(moved, abs(self.dispersion.level / level - 1) / 2)
 
     def _linearise(self) -> None:
-        residuals, precisions = self.model.working(self.cells, *self._posterior)
+        residuals, precisions = self.model.working(self.wide, *self._posterior)
         pulls = residuals * precisions
         capped = self.dispersion.capped(pulls, precisions)
         weights = precisions * self.base_weights
         # A precise cell, with its many rewards, has no more of the excess than a typical one.
         portions = weights / (precisions + precisions.mean())
-        shared = _share_out((pulls - capped) * self.base_weights, portions, self.cells)
+        shared = _share_out((pulls - capped) * self.base_weights, portions, self.wide)
         self.targets = self.fitted + (capped * self.base_weights + shared) / weights
         self.weights = weights.astype(np.float32)
         self.total_weight = float(weights.sum())
@@ -101,7 +109,7 @@ class Quasi(Linearised):
         Each cell is judged by the score that it would have had, had it been left out. Otherwise
         fitting a few large rewards would lower the noise, and that would let more factors in.
         """
-        cells, model = self.cells, self.model
+        cells, model = self.wide, self.model
         doubts = self.variances / (1 - np.minimum(self.weights * self.variances, MOST_LEVERAGE))
         scores = self._posterior[0] - (self.pulls * doubts).clip(-self.reach, self.reach)
         residuals, precisions = model.working(cells, scores, doubts + self.guided[1])
@@ -115,19 +123,20 @@ class Quasi(Linearised):
         # Cells that never pay have no noise, and so say nothing of its level.
         sizes = old.variances(model.slopes(scores, doubts), cells.rows, cells.columns)
         votes = sizes / (sizes + sizes.mean())
-        growth, share = np.average(whole, weights=votes), model.misfit_share
+        votes /= votes.sum()
+        growth, share = whole @ votes, model.misfit_share
         if len(self.repeated):
             within, found_share = self._repeats(whole, precisions, votes)
             share = (share * max(found_share, LEAST_SHARE)) ** 0.5
             if cells.counts.sum() - len(cells.counts) >= FEWEST_REPEATS:
                 growth = max(growth, within)
         level, power = max(old.level * growth, LEAST_NOISE), old.power
-        squares /= np.average(squares, weights=votes)
+        squares /= squares @ votes
         if model.log_sign:
             power = min(_next_power(power, squares, scores), self.most_power)
             step = np.exp((power - old.power) * scores)
             # The level moves with the power, so that the typical variance stays.
-            typical = np.average(1 / step, weights=votes)
+            typical = votes @ (1 / step)
             level, squares = level * typical, squares / (step * typical)
         least = LEAST_LOG_FACTOR if model.log_sign else LEAST_FACTOR
         columns = np.maximum(_next_factors(old.columns, cells.columns, squares), least)
