@@ -7,6 +7,10 @@ Louder noise has no direction, and so is not taken for a change.
 
 The test is a window-limited generalised likelihood ratio (Lai, 1995): for each direction, each
 group of cells and each moment, Student's test on the group's errors since that moment.
+
+A learner adapts, so those biases soon fade, and a change that first drew few rewards is missed. On
+a table, `find_new_pattern` therefore also compares each cell's rewards before and after a moment,
+which needs no forecast and gains power with every reward.
 """
 
 from collections.abc import Sequence
@@ -14,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import fdtrc
 
 from bmdp_fast._kernels.drift import bias_evidence, next_signs
 from bmdp_fast._kernels.types import Floats, Ints
@@ -25,6 +30,12 @@ MOST_RATIO = 99.0
 # In log likelihood: explanations this close to the best are plausible too. Of such moments the
 # latest is taken, since to keep an outdated reward costs more than to lose a good one.
 DOUBT = 5.0
+FEWEST_COMPARED = 10  # Cells, and repeats on each side of a moment. Fewer say little of a table.
+# Of the squares between periods, over the noise. An agent returns to cells whose rewards were
+# lucky, which alone raises this above one.
+LEAST_RATIO = 2.0
+WILD_RATIO = 9.0  # For one cell. The cap keeps a few wild rewards from passing for a change in all.
+SPACING = 1.4  # Each moment tried is this many times as long ago as the last.
 
 
 class Forecasts(NamedTuple):
@@ -64,6 +75,45 @@ def find_changes(forecasts: Forecasts, n_cells: int, partitions: Sequence[Ints] 
         np.maximum.at(latest, own[plausible], left[plausible])
         starts = np.maximum(starts, latest[groups])
     return starts
+
+
+def find_new_pattern(cells: Ints, rewards: Floats) -> int:
+    """Return the position of the first reward since the cells' means changed at large, or -1.
+
+    This is an analysis of variance between two periods, within cells.
+    """
+    codes, distinct = pd.factorize(cells)
+    values = rewards - rewards[np.unique(codes, return_index=True)[1]][codes]
+
+    def tallies(part: slice) -> Floats:
+        terms = None, values[part], values[part] ** 2
+        return np.array([np.bincount(codes[part], each, len(distinct)) for each in terms])
+
+    whole, after = tallies(slice(None)), np.zeros((3, len(distinct)))
+    found, best, stop, ago = -1, LEAST_RATIO, len(codes), 2.0 * FEWEST_COMPARED
+    while (start := len(codes) - int(ago)) >= 2 * FEWEST_COMPARED:
+        after += tallies(slice(start, stop))
+        ratio, chance = _between_periods(whole - after, after)
+        if chance < FALSE_ALARM and ratio > best:
+            # The change may lie anywhere up to the next moment, and no outdated reward should stay.
+            found, best = min(stop, len(codes) - FEWEST_COMPARED), ratio
+        stop, ago = start, SPACING * ago
+    return found
+
+
+def _between_periods(*periods: Floats) -> tuple[float, float]:
+    """Return the mean F ratio of the cells in both periods, and its chance with no change."""
+    counts, sums, squares = np.stack(periods, axis=1)
+    means, freedom = sums / np.maximum(counts, 1), np.maximum(counts - 1, 0)
+    within, both = np.maximum(squares - sums * means, 0), np.flatnonzero(counts.all(axis=0))
+    if min(len(both), repeats := freedom.sum(axis=1).min()) < FEWEST_COMPARED:
+        return 0.0, 1.0
+    between = (means[0, both] - means[1, both]) ** 2 / (1 / counts[:, both]).sum(axis=0)
+    # The largest noise counts, or louder noise or a move to noisy cells would pass for a change.
+    own = within[:, both].sum(axis=0) / np.maximum(freedom[:, both].sum(axis=0), 1)
+    noise = np.maximum(own, (within.sum(axis=1) / freedom.sum(axis=1)).max())
+    ratio = float(np.mean(between / np.maximum(noise, between / WILD_RATIO + 1e-300)))
+    return ratio, float(fdtrc(len(both), repeats, ratio))
 
 
 def _directions(forecasts: Forecasts) -> list[Floats]:

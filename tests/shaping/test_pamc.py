@@ -249,6 +249,18 @@ def test_recovers_after_the_rewards_change():
     assert watchful.history["drifted"].tolist() == [0] * 6 + [1] + [0] * 4
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_new_pattern_is_found_though_its_rewards_come_slowly(seed):
+    rng, pamc = np.random.default_rng(seed), PAMC(refit_every=None)
+    for true in (table(), table(5)):
+        for _ in range(8):
+            cells = rng.integers((10, 8), size=(40, 2)).T
+            pamc.observe(*cells, true[*cells] + 0.5 * rng.normal(size=40))
+            pamc.refit()
+    assert not pamc.history["drifted"][:8].any()
+    assert pamc.history["drifted"][8:].max() == 1
+
+
 def test_rewards_from_just_before_a_change_are_shed_too(tmp_path):
     pamc = run(PAMC(), table(), 6)
     for true in (table(), table() - 10):

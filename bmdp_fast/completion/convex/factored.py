@@ -31,15 +31,21 @@ def solve_factored(
     sparse_penalty: float | None,
     tol: float,
     max_iter: int,
-) -> float:
-    """Move `state` near the optimum of `admm.denoise`. Return the noise, or zero if unknown."""
+    earlier_noise: float,
+) -> tuple[float, int]:
+    """Move `state` near the optimum of `admm.denoise`, whose arguments these are.
+
+    Returns the noise, which is zero if unknown, and the number of iterations taken.
+    """
     data = state.observed
     if data.fill > MOST_FILL:
-        return 0.0
+        return earlier_noise, 0
     cells = Alternation(data.starts, data.columns, data.shape[1], n_jobs=1)
     weights, ones = data.weights.astype(np.float32), np.ones(len(data.values), dtype=np.float32)
-    density, noise, last = data.fill * float(data.weights.mean()), np.inf, np.inf
-    for count in range(min(MOST_ROUNDS, max_iter)):
+    density = data.fill * float(data.weights.mean())
+    noise, last, count = earlier_noise or np.inf, np.inf, 0
+    while count < min(MOST_ROUNDS, max_iter - 1):
+        count += 1
         fitted, settled = state.fitted(), True
         if not (low_rank_penalty and sparse_penalty):
             found = _unshrunk_noise(state, data.values[data.thinned] - fitted[data.thinned])
@@ -68,7 +74,7 @@ def solve_factored(
         if settled and moved > STALLED * last:
             break
         last = moved if settled else np.inf
-    return noise if noise < np.inf else 0.0
+    return noise if noise < np.inf else 0.0, count
 
 
 def _unshrunk_noise(state: Iterate, residuals: Floats) -> float:

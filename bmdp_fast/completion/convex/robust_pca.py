@@ -167,9 +167,13 @@ def robust_pca(
             noisy = outcome is None
         if outcome is None:
             state = Iterate(data, left / scale, right, tick)
-            if start is None:
-                earlier_noise = solve_factored(state, shrinkage, bound, tol, max_iter)
-            outcome = denoise(state, shrinkage, bound, tol, max_iter, earlier_noise=earlier_noise)
+            noise_level, spent = solve_factored(
+                state, shrinkage, bound, tol, max_iter, earlier_noise
+            )
+            outcome = denoise(
+                state, shrinkage, bound, tol, max_iter - spent, earlier_noise=noise_level
+            )
+            outcome = outcome._replace(n_iter=outcome.n_iter + spent)
         sparse = _sparse_term(state, outcome.sparse_penalty, noisy, scale, sp.issparse(values))
     if not outcome.converged:
         warn_not_converged(

@@ -28,7 +28,7 @@ from bmdp_fast.completion.solver.fitting import (
 )
 from bmdp_fast.completion.uncertainty.gate import Gate, GatedRewards, learn_gate, table_priors
 from bmdp_fast.linalg.svd import truncated_svd
-from bmdp_fast.shaping.drift import Forecasts, find_changes
+from bmdp_fast.shaping.drift import Forecasts, find_changes, find_new_pattern
 from bmdp_fast.shaping.gate import Estimates, Parameters
 from bmdp_fast.shaping.ledger import Ledger
 
@@ -154,6 +154,8 @@ class TableLearner:
         forecasts = Forecasts(cells, rewards - predictions, predictions, tolerances, noise)
         sides = self.sides(np.arange(n_cells, dtype=np.int32))
         starts = find_changes(forecasts, n_cells, sides)
+        if starts.max() < 0:
+            starts[:] = find_new_pattern(cells, rewards)
         if (stale := starts >= 0).any():
             later = stale[cells] & (np.arange(len(cells)) >= starts[cells])
             self.ledger.restart(stale, cells[later], rewards[later])
