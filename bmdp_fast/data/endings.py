@@ -57,10 +57,10 @@ def dead_codes(visits: Array, departures: Array, terminal: Ints) -> Ints:
     visits, departures = (np.delete(each, terminal) for each in (visits, departures))
     unleft = np.flatnonzero(departures == 0)
     n_stops, n_visits, rare = np.maximum(visits - departures, 0).sum(), visits.sum(), visits[unleft]
-    dead = np.zeros(len(unleft), dtype=bool)
+    dead: Bools = np.zeros(len(unleft), dtype=bool)
     # The episodes that a dead end explains were not cut off, which may show up rarer ones.
     while True:
-        explained = rare[dead].sum()
+        explained: int = rare[dead].sum()
         cut_off = (n_stops - explained) / max(n_visits - explained, 1)
         found: Bools = ~dead & (cut_off**rare * len(visits) < BY_CHANCE)
         if not found.any():

@@ -73,7 +73,7 @@ def action_form(space: Any) -> str | None:
             part, kinds.Discrete | kinds.MultiDiscrete | kinds.MultiBinary | kinds.Box
         ):
             raise TypeError(f"{part} holds no numbers.")
-        return {"shape": list(map(int, part.shape)), "dtype": str(part.dtype)}
+        return {"shape": list(map(int, part.shape or ())), "dtype": str(part.dtype)}
 
     try:
         return None if isinstance(space, kinds.Discrete) else json.dumps(tree(space))
