@@ -2,6 +2,11 @@
 
 import contextlib
 import io
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +23,9 @@ TABLES = {
     "300x60": (300, 60, 3, 20),
     "2000x500": (2000, 500, 5, 75),
     "100000x1000": (100_000, 1000, 10, 50),
+    "8000x1000": (8000, 1000, 5, 50),
+    "400x200, rank 16": (400, 200, 16, 100),
+    "4000x2000, rank 32": (4000, 2000, 32, 250),
 }
 
 
@@ -100,18 +108,73 @@ class RobustPCA:
 
 
 class NoisyRobustPCA:
-    """The noisy programme on a sparse matrix, to a gap of 1e-5."""
+    """The noisy programme on a sparse matrix, with every default."""
 
-    params = (sizes("300x60", "2000x500"),)
+    params = (sizes("300x60", "2000x500", "8000x1000"),)
     param_names = ("table",)
+    timeout = 300
 
     def setup(self, name: str) -> None:
-        table = Table(name)
+        self.table = table = Table(name)
         self.values = sp.csr_array((table.y, table.X.T), shape=table.shape)
         warm_up()
 
     def time_solve(self, name: str) -> None:
-        bf.robust_pca(self.values, tol=1e-5)
+        bf.robust_pca(self.values)
+
+    def track_error(self, name: str) -> float:
+        found, (rows, columns) = bf.robust_pca(self.values), self.table.test.T
+        return relative_error((found.left[rows] * found.right[columns]).sum(1), self.table.true)
+
+
+class SmallCompletions:
+    """Default fits, intervals included, of 600 rewards in 50 x 20 cells of rank 3."""
+
+    params = (sizes(2, 20),)
+    param_names = ("n_tables",)
+
+    def setup(self, n_tables: int) -> None:
+        self.tables = []
+        for rng in np.random.default_rng(0).spawn(n_tables):
+            true = rng.standard_normal((50, 3)) @ rng.standard_normal((3, 20)) / np.sqrt(3)
+            seen = rng.permutation(true.size).reshape(true.shape) < 600
+            self.tables.append((true, seen, true[seen] + 0.1 * rng.standard_normal(600)))
+        self.fits()
+
+    def fits(self) -> list[Any]:
+        return [
+            bf.RewardCompleter(random_state=0).fit(np.argwhere(seen), rewards)
+            for _, seen, rewards in self.tables
+        ]
+
+    def time_fits(self, n_tables: int) -> None:
+        self.fits()
+
+    def track_error(self, n_tables: int) -> float:
+        errors = [
+            relative_error(fit.predict(np.argwhere(~seen)), true[~seen])
+            for fit, (true, seen, _) in zip(self.fits(), self.tables, strict=True)
+        ]
+        return float(np.mean(errors))
+
+
+class FirstCompletion:
+    """A small default fit in a new process, with the kernels in the cache or still to compile."""
+
+    params = (sizes("cached", "not compiled"),)
+    param_names = ("kernels",)
+    timeout = 300
+    script = (
+        "import numpy as np, bmdp_fast as bf; rng = np.random.default_rng(0); "
+        "bf.RewardCompleter().fit(rng.integers(30, size=(600, 2)), rng.normal(size=600))"
+    )
+
+    def track_seconds(self, kernels: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            environment = os.environ | ({} if kernels == "cached" else {"NUMBA_CACHE_DIR": folder})
+            command = [sys.executable, "-c", self.script]
+            run = partial(subprocess.run, command, env=environment, check=True)
+            return best_time(run, 3 if kernels == "cached" else 1)
 
 
 class Completion:

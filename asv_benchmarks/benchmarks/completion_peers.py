@@ -141,6 +141,33 @@ class TunedPeers(CompletionPeers):
     }
 
 
+class HighRank:
+    """The point estimate at a high rank, which is given, with no outliers.
+
+    implicit's ALS fits another model, to which cells are only present or absent. So it is a measure
+    of time alone: its 15 sweeps, on the same cells and with as many factors.
+    """
+
+    params = (sizes("400x200, rank 16", "4000x2000, rank 32"),)
+    param_names = ("table",)
+    timeout = 600
+
+    def setup(self, name: str) -> None:
+        Table("400x200, rank 16", 0).fit()
+        self.table = Table(name, 0)
+
+    def time_fit(self, name: str) -> None:
+        self.table.fit()
+
+    def track_error(self, name: str) -> float:
+        return relative_error(self.table.fit().predict(self.table.test), self.table.true)
+
+    def track_time_of_implicit_over_ours(self, name: str) -> float:
+        peer_module("implicit")
+        theirs = implicit(self.table, self.table.X, np.ones(len(self.table.y)))
+        return cpu_time(theirs, 1) / cpu_time(self.table.fit, 1)
+
+
 class ClickPeers:
     """All are told the rank. myFM samples its own penalties, and held-out clicks tune implicit's.
 

@@ -375,7 +375,7 @@ class PAMC(BaseEstimator):  # type: ignore[misc]
             check_shape("bonus", bonuses, (), counts.shape, meaning="one for each cell given")
             return bonuses
         ledger = self._ledger
-        if not len(ledger.latest):
+        if not len(ledger.latest) or is_idle(self):
             return np.zeros(len(rewards))
         scale = self._learner.spread or ledger.latest.std()
         bonuses = scale * self._learner.novelty(steps, counts, self)
