@@ -88,7 +88,7 @@ class Decisions:
         self.times = (np.arange(lengths.sum()) - np.repeat(firsts, lengths)).astype(np.int32)
         self.start_given = ids is not None
         # An episode that starts in a terminal context earns nothing.
-        self.deciding = len(firsts) / np.count_nonzero(_started(log))
+        self.deciding = len(firsts) / int(np.count_nonzero(_started(log)))
         if ids is not None:
             self.deciding = float(np.delete(ids.initial, terminals_of(ids)).sum())
         self.cut_off = ~steps.endings[firsts + lengths - 1] & (lengths < (horizon or np.inf))

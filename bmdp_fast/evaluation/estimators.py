@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from bmdp_fast._kernels.types import Bools, Floats, Ints
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.evaluation.decisions import Decisions, running_sums
 from bmdp_fast.evaluation.overlap import ENOUGH_EPISODES, importance_weights
 from bmdp_fast.evaluation.valuation import SIGNIFICANT, UNSEEN_OUTCOMES, Valuation
@@ -247,7 +247,7 @@ def _reach(clusters: Ints, terms: Floats, tails: Floats) -> Floats:
     A few large terms leave few degrees of freedom (Satterthwaite's approximation), and skew moves
     the far end out by the first term of the Cornish-Fisher expansion.
     """
-    sums = np.bincount(clusters, terms)
+    sums: Array = np.bincount(clusters, terms)
     if len(sums) < MIN_EPISODES:
         return np.full(3, np.inf)
     sums -= sums.mean()

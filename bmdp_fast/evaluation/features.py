@@ -20,7 +20,7 @@ from bmdp_fast.regression.design import Design
 from bmdp_fast.regression.trees import boost_classes, boost_means
 
 MAX_COLUMNS = 128  # More, such as pixels, give way to their principal components.
-COMPONENTS = 32
+COMPONENTS = 32  # Trees grow as fast on these as on an ordinary table.
 COMPONENT_ROWS = 2000  # Enough to find that many.
 BEHAVIOUR_FOLDS = 3  # Its model is the dearest to fit, and is calibrated afterwards anyway.
 DRAWS = 8  # Actions that stand for a random policy's choice at each row.
@@ -35,7 +35,8 @@ class FeatureModel:
         self.extremes, self.sample = return_range(self.steps), some(decisions.times >= 0)
         self.table, self.categorical = _table(log, self.steps.sources[self.sample])
         self.design = Design.fit(self.table[self.steps.sources[self.sample]], self.categorical)
-        self.actions, self.units = self.steps.actions, np.ones(1)
+        self.actions: Array = self.steps.actions
+        self.units = np.ones(1)
         if (doses := decisions.doses) is not None:
             self.units = np.where(np.ptp(doses, axis=0) > 0, doses.std(axis=0), 1)
             self.actions = doses / self.units

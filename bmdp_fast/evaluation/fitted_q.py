@@ -69,7 +69,9 @@ class Basis(NamedTuple):
 
     def total(self, weights: Floats, size: int) -> Floats:
         """Return the weighted sum of the rows."""
-        return np.bincount(self.columns.ravel(), (self.values * weights[:, None]).ravel(), size)
+        terms = self.values * weights[:, None]
+        sums: Array = np.bincount(self.columns.ravel(), terms.ravel(), size)
+        return sums
 
 
 class FittedQ:

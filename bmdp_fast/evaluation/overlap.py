@@ -86,7 +86,7 @@ def importance_weights(decisions: Decisions, ratios: Floats, memory: int | None 
         np.logaddexp.at(going, runs[used], power * logs[used])
         np.logaddexp.at(ended, runs[last] + 1, power * logs[last])
         totals.append(np.logaddexp(going, np.logaddexp.accumulate(ended))[:-1])
-    total, squares = np.where(np.isfinite(totals), totals, [[0], [np.inf]])
+    total, squares = np.where(np.isfinite(totals), totals, [[0.0], [np.inf]])
     weights = np.zeros(len(runs))
     weights[used] = np.exp(logs[used] - total[runs[used]]) * decisions.discount ** runs[used]
     return Weights(decisions.deciding * weights, np.exp(2 * total - squares))
@@ -146,7 +146,7 @@ def _agreement(decisions: Decisions, choices: Choices, habits: Habits) -> Floats
     rows, logits = some(times >= 0), np.outer(start, [0, 1])
     held = decisions.clusters[0][rows] % 4 == 1  # Whole episodes tell the trees when to stop.
     trees = boost_classes(
-        columns[rows], agreed[rows], logits[rows], categorical, held=held, min_leaf=MIN_LEAF
+        columns[rows], 1 * agreed[rows], logits[rows], categorical, held=held, min_leaf=MIN_LEAF
     )
     scores = start + trees.predict(columns)[:, 0]
     # Some rows lie below the lowest match by chance, about as many as between two matches.
@@ -165,4 +165,5 @@ def _blocks(scores: Floats, agreed: Bools) -> tuple[Floats, Floats]:
     _, levels, sizes = np.unique(np.round(scores, 6), return_inverse=True, return_counts=True)
     starts = isotonic_regression(np.bincount(levels, agreed) / sizes, weights=sizes).blocks
     blocks = (np.searchsorted(starts, np.arange(len(sizes)), side="right") - 1)[levels]
-    return np.bincount(blocks, agreed)[blocks], np.bincount(blocks)[blocks] * 1.0
+    hits: Array = np.bincount(blocks, agreed)
+    return hits[blocks], np.bincount(blocks)[blocks] * 1.0

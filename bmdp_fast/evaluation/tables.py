@@ -170,7 +170,7 @@ class TableModel:
             charges += lacking.sum() * self.extremes.bounds(objective.discount, left)
             charges -= np.vdot(lacking, means)
             total, unsupported = total + taken.sum(), unsupported + lacking.sum()
-        value = fit.model.initial @ values[0]
+        value = float(fit.model.initial @ values[0])
         return columns, [
             value,
             total,

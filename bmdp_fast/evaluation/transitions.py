@@ -64,7 +64,7 @@ class Transitions:
             np.append(0, np.cumsum(kept))[table.indptr[:: log.n_actions]],
             table.indices[kept].astype(np.int32, copy=False),
             np.repeat((cells % log.n_actions).astype(np.uint16), sizes)[kept],
-            table.data[kept].astype(count_type(log.n_transitions)),
+            table.data[kept].astype(count_type(int(table.data.sum()))),
         )
         ids = log.context_ids, log.action_ids, log.terminal_contexts
         return counts_from_edges(edges, np.zeros(log.n_contexts, np.int64), *ids)

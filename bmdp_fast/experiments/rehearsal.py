@@ -78,7 +78,7 @@ def _complete() -> None:
 def _shape() -> None:
     log = _log(100)
     contexts, actions, _ = log.transitions()
-    rewards = np.where(np.arange(len(actions)) % 2, log.rewards, np.nan)
+    rewards = np.where(np.arange(len(actions)) % 2, np.asarray(log.rewards), np.nan)
     for pamc, seen in ((PAMC(240, 4), contexts), (PAMC(), REWARDS[contexts])):
         for _ in range(2):
             pamc.observe(seen, actions, rewards)
@@ -97,7 +97,7 @@ def _learn() -> None:
     log = _log(40)
     learn_policy(log, random_state=0)
     points = np.random.default_rng(0).normal(REWARDS[log.contexts], 0.05).reshape(40, 11, -1)
-    steps = (np.reshape(column, (40, 10)) for column in (log.actions, log.rewards))
+    steps = (np.asarray(column).reshape(40, 10) for column in (log.actions, log.rewards))
     learn_policy(Trajectories(points, *steps), random_state=0).act(points[0])
 
 

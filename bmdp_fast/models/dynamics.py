@@ -190,8 +190,8 @@ class SparseDynamics(Dynamics):
         indptr = np.zeros(len(rows) + 1, table.indptr.dtype)
         np.cumsum(table.indptr[1:].take(rows) - table.indptr.take(rows), out=indptr[1:])
         indices, data = np.empty(indptr[-1], table.indices.dtype), np.empty(indptr[-1])
-        arrays = map(read_only, (table.indptr, table.indices, table.data))
-        take_rows(*arrays, rows, discount * own.take(rows), indices, data)
+        starts, targets, values = map(read_only, (table.indptr, table.indices, table.data))
+        take_rows(starts, targets, values, rows, discount * own.take(rows), indices, data)
         return sp.csr_array((data, indices, indptr), shape=shape)
 
     def through_states(self, stage: Array, discount: float) -> Operator | None:

@@ -198,7 +198,7 @@ def _completer_state(completer: RewardCompleter) -> Any:
 
 
 def _derive_completer(completer: RewardCompleter) -> None:
-    state = vars(completer)
+    state: dict[str, Any] = completer.__dict__
     completer.table_ = CompletedTable._make(
         state.pop(f"_{name}") for name in CompletedTable._fields
     )

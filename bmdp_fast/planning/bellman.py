@@ -20,7 +20,7 @@ from bmdp_fast.models.occupancy import chances
 from bmdp_fast.planning.objective import Objective
 
 MAX_ENTRIES = 2**32  # Of a policy [h, x]: 16 GiB.
-MAX_ITERATIONS = 1000
+MAX_ITERATIONS = 1000  # Only a backstop: policy iteration seldom takes twenty.
 MAX_SWEEPS = 256  # Of value iteration between two solves, which then cost about the same.
 ROUGH_ROUNDS = 60  # Policies that are only swept, before any is solved for.
 ROUGH_SWEEPS = 64  # At most, for each of them.

@@ -20,10 +20,10 @@ from bmdp_fast.tables.ids import as_contexts, lookup_known, terminal_codes
 
 FORMAT_1_ERRORS = 2.3  # Files of format 1 hold a ten-fold jackknife's error, and no interval.
 MATERIAL = 0.1  # The share of the promised gain over the log that may be missing.
-ROUNDING = 1e-6
+ROUNDING = 1e-6  # A smaller relative difference between two values may be the solver's.
 TINY = 1e-12  # What rounding leaves of a value of zero.
 MAX_MISFIT = 0.1  # Nats per transition.
-MAX_ROUNDING_LOSS = 0.1
+MAX_ROUNDING_LOSS = 0.1  # Of an encoder's `rounding_loss_`, before the report doubts its codes.
 MAX_UNSUPPORTED = 0.05  # Of the decisions.
 MAX_ENDLESS = 0.01  # Of the episodes.
 

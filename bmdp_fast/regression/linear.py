@@ -120,7 +120,7 @@ def fit_logistic(
         stray = float(point[-1])
         model = Logistic(Linear(slopes[:-1].copy(), slopes[-1].copy()), stray)
         chances = model.predict_proba(matrix[held])[np.arange(held.sum()), labels[held]]
-        score = weights[held] @ np.log(chances)
+        score = float(weights[held] @ np.log(chances))
         if fits and score <= fits[-1][0]:
             break
         fits.append((score, model))

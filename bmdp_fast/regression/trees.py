@@ -85,7 +85,7 @@ class Trees(NamedTuple):
     def _checked(self, rows: Array) -> Floats:
         if rows.shape[1:] != (self.n_columns,):
             raise ValueError(f"Each row must have {self.n_columns} columns, got {rows.shape[1:]}.")
-        return np.require(rows, np.float64, "CW")
+        return np.require(rows, np.float64, ["C", "W"])
 
 
 def boost_means(
