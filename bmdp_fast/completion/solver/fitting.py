@@ -194,9 +194,13 @@ def _fit_guided(cells: Cells, settings: Settings, rng: np.random.Generator) -> R
         counted = np.isclose(totals, totals.min()).sum() > max(1, COUNTED * len(totals))
         if counted or FEW_ZEROS < zeros < MOST_ZEROS:
             lifted = tame._replace(means=means + np.median(means[paying]) / 2)
-            start = _started_from(_fit_logarithms(lifted, settings.rough(), rng), start, cells)
+            rough = settings.rough()._replace(family="gaussian")
+            start = _started_from(_fit_logarithms(lifted, rough, rng), start, cells)
+        elif zeros <= FEW_ZEROS:
+            # With one noise for all, the luck of an action that seldom pays would make a factor.
+            guide = _fit_logarithms(tame, settings._replace(family="quasi"), rng)
         else:
-            guide = (_fit_logarithms if zeros <= FEW_ZEROS else _fit_events)(tame, settings, rng)
+            guide = _fit_events(tame, settings, rng)
     if guide is not None and settings.rank is not None:
         settings = settings._replace(rank=settings.rank - guide.rank)
     likelihood = Quasi(cells, np.ones(len(cells.rows), dtype=np.float32), start, guide)
@@ -216,14 +220,14 @@ def _started_from(guide: RewardModel, blank: RewardModel, cells: Cells) -> Rewar
 
 
 def _fit_logarithms(cells: Cells, settings: Settings, rng: np.random.Generator) -> RewardModel:
-    """Return a model whose scores are the log means, from a Gaussian fit of the logarithms."""
+    """Return a model whose scores are the log means, from a fit of the logarithms."""
     means = np.maximum(cells.means, cells.means[cells.means > 0].min(initial=1) / 2)
     # The logarithm of a mean of few rewards falls short, by about half of its variance.
     freedom, relative = cells.counts - 1.0, cells.squares / means**2
     spread = relative.sum() / max((freedom - relative / cells.counts).sum(), 1)
     logs = np.log(means) + np.log1p(spread / cells.counts) / 2
     cells = cells._replace(means=logs, squares=freedom * np.log1p(spread))
-    model = fit_model(cells, settings._replace(family="gaussian"), rng)
+    model = fit_model(cells, settings, rng)
     shift = model.center + np.log(np.mean(means / np.exp(model.predict(cells.rows, cells.columns))))
     return model.affine(model.scale, shift)
 

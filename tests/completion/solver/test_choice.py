@@ -86,6 +86,14 @@ def test_payouts_that_follow_something_belong_to_the_mean(follows):
     assert found[~pays].mean() == pytest.approx(1, abs=0.1)
 
 
+def test_the_luck_of_one_action_is_not_credited_to_contexts():
+    rng = np.random.default_rng(0)
+    X = rng.integers((100, 10), size=(20_000, 2))
+    y = rng.normal(1, 0.2, len(X)) + 100 * (X[:, 1] == 0) * (rng.random(len(X)) < 0.03)
+    found = table(bf.RewardCompleter(**QUICK).fit(X, y), (100, 10))
+    assert rmse(found[:, 0], y[X[:, 1] == 0].mean()) < 0.7  # A cell's own mean errs by 3.8.
+
+
 def test_payouts_seen_once_in_a_cell_are_shared_by_their_action(problem):
     data, rng = problem((200, 20), fill=0.6), np.random.default_rng(0)
     y = data.y + 30 * (data.X[:, 1] == 0) * (rng.random(len(data.y)) < 0.15)
