@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--states", metavar="S", type=states_argument, default="auto", help="(default: auto)")
     add("--context-features", metavar="FILE", help="a table of an id and its features")
     add("--method", choices=("auto", "spectral"), default="auto", help="spectral is the paper's")
-    add("--max-states", metavar="S", type=int, default=64, help="for auto (default: 64)")
-    add("--lingering", choices=LINGERING, default="auto", help="let contexts stay put by chance")
+    add("--max-states", metavar="S", type=int, default=64, help="the most tried (default: 64)")
+    add("--lingering", choices=LINGERING, default="auto", help="model repeats of one context")
     add("--effort", type=float, default=1.0, help="scales the search (default: 1)")
     add_run_arguments(parser, "labels.csv")
     add("--save-encoder", metavar="FILE", help="also store what turns vectors into contexts")
@@ -91,8 +91,8 @@ def run(args: argparse.Namespace) -> None:
     if summarised:
         explained = decoder.hierarchy().set_index("n_states").explained[SUMMARY_STATES]
         print(
-            f"\nMerged into {SUMMARY_STATES} states, the file's column 'group', they keep "
-            f"{explained:.0%} of what they explain:"
+            f"\nMerged into {SUMMARY_STATES} states (the column 'group' of the file), which keep "
+            f"{explained:.0%} of the gain in likelihood:"
         )
     print(f"\n{format_states(shown.describe())}\n", flush=True)
     if args.no_check or log is None:
@@ -131,5 +131,5 @@ def _summary(decoder: Any, args: argparse.Namespace) -> str:
     if decoder.stay_probabilities_.any():
         visits = decoder.to_frame().visits
         share = decoder.stay_probabilities_ @ visits / visits.sum()
-        lines.append(f"Contexts linger: {share:.0%} of steps stay put. States describe the rest.")
+        lines.append(f"Contexts linger: {share:.0%} of steps are repeats. States model the rest.")
     return "\n".join([*lines, f"Wrote {args.output}."])

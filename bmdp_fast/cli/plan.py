@@ -16,13 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         choices=("auto", "block"),
         default="auto",
-        help="auto backs each context off to its state; block plans in the states alone",
+        help="auto pools a state's contexts as far as they are alike; block pools them fully",
     )
     add("--horizon", metavar="H", type=int, help="plan this many decisions, a policy for each")
     add(
         "--discount",
         type=float,
-        help="(default without --horizon: 0.999 if episodes end, else 1 - 1 / mean episode length)",
+        help="(default without --horizon: 1 if every episode ends for good, 0.999 if some do, "
+        "and otherwise 1 - 1 / mean episode length)",
     )
     add(
         "--pessimism",
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=int,
         default=1,
-        help="bar actions with fewer transitions behind them (default: 1)",
+        help="bar actions with fewer logged transitions (default: 1)",
     )
     add("--penalty", type=float, default=0.0, help="cost of an action, over sqrt(1 + times seen)")
     add(

@@ -79,15 +79,15 @@ class RewardAudit(NamedTuple):
 
     def __str__(self) -> str:
         lines = [
-            f"effective rank         {self.effective_rank}",
-            f"variance explained     {self.explained:.1%}",
-            f"outlying cells         {self.sparsity:.1%}",
-            f"cells observed         {self.fill:.1%}",
-            f"overlap                {self.overlap:.3g}",
-            f"effective sample size  {self.effective_sample_size:,.0f}",
-            f"weights clipped        {self.clipped:.1%}",
-            f"held-out coverage      {self.coverage:.1%}",
-            f"calibration error      {self.calibration_error:.3f}",
+            f"held-out variance explained  {self.explained:.1%}",
+            f"coverage of the intervals    {self.coverage:.1%}",
+            f"their calibration error      {self.calibration_error:.3f}",
+            f"effective rank               {self.effective_rank}",
+            f"cells observed               {self.fill:.1%}",
+            f"cells that are outliers      {self.sparsity:.1%}",
+            f"overlap (1 is uniform)       {self.overlap:.3g}",
+            f"effective sample size        {self.effective_sample_size:,.0f}",
+            f"weights clipped              {self.clipped:.1%}",
         ]
         return "\n".join([*lines, *(self.concerns or ["Completion suits these data."])])
 
@@ -247,8 +247,8 @@ def _concerns(
     checks = {
         "Completion explains little of the held-out rewards: the table is not low-rank, or is too "
         "noisy or too thinly observed.": audit.explained <= least_explained,
-        "More than a tenth of the cells are outliers, which is not sparse.": audit.sparsity > 0.1,
-        "Overlap is poor: the policy seldom tried some cells, so a few carry most of the weight.": (
+        "Over a tenth of the cells are outliers: too many to set aside.": audit.sparsity > 0.1,
+        "Overlap is poor: cells are observed very unevenly, so the rare kinds are less certain.": (
             audit.effective_sample_size < 0.3 * n_cells or audit.clipped > 0.05
         ),
         "Intervals cover held-out rewards less often than they should.": (

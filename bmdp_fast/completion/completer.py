@@ -546,12 +546,14 @@ def describe(completer: RewardCompleter) -> None:
 
 def describe_completer(completer: RewardCompleter) -> str:
     """Say in two lines what a fit found."""
-    noise = f"Noise: {completer.noise_:.3g}. Outliers: {len(completer.outliers_):,}."
+    noise = f"Residual deviation: {completer.noise_:.3g}. Outliers: {len(completer.outliers_):,}."
     if completer.likelihood_ == "bernoulli":
         noise = "The rewards are read as clicks, and their rates are completed."
     elif completer.likelihood_ != "gaussian":
         noise += " The rewards are skewed, and the large ones count in the means."
+    if completer.weight_power_:
+        noise += f" Cells are weighted by propensity ** -{completer.weight_power_:g}."
     return (
         f"Contexts: {len(completer.contexts_):,}. Actions: {len(completer.actions_):,}.\n"
-        f"Rank: {completer.rank_}. {noise} Weight power: {completer.weight_power_:g}."
+        f"Rank: {completer.rank_}. {noise}"
     )

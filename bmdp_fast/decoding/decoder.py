@@ -84,7 +84,7 @@ class LatentStateDecoder(Decoder, ShowsItsFit, TransformerMixin, BaseEstimator):
         For each `n_states` tried, the `log_likelihood` per transition and the `evidence` in nats,
         both above those of one state.
     converged_, n_iter_ : bool, int
-        Of the last climb or propagation that led to the result.
+        Whether the last stage of the search converged, and its number of sweeps.
 
     Examples
     --------

@@ -218,7 +218,7 @@ def describe_fit(decoder: Any) -> str:
     n_terminal = len(decoder.model_.terminal_contexts)
     text = f"States: {decoder.n_states_ - n_terminal}"
     if decoder.n_states == "auto" and decoder.n_states_ - n_terminal >= decoder.max_states:
-        text += " (the most tried)"
+        text += " (the most allowed)"
     text += f", and {n_terminal} terminal." if n_terminal else "."
     return f"{text} {describe_certainty(decoder)}"
 
@@ -231,7 +231,7 @@ def describe_certainty(decoder: Any) -> str:
     elif decoder.n_groupings_ > 1:
         text = f"Other groupings fit about as well, and {error} could be in another state."
     else:
-        text = f"If the block model holds, {error} are mislabelled."
+        text = f"If the model is right, {error} are in the wrong state."
     if len(decoder.dead_ends_):
         names = preview(decoder.dead_ends_)
         text += f" Episodes that reach {names} never go on, so they count as ended."
@@ -245,7 +245,7 @@ def format_states(states: pd.DataFrame) -> str:
     width = max(len("Name"), *map(len, states["name"]))
     lines = [
         f"{row.Index:5d}  {row.name:{width}}  {row.contexts:8d}  {row.visits:6.1%}  "
-        f"{row.firmness:4.0%}  {row.leads_to}"
+        f"{row.firmness:8.0%}  {row.leads_to}"
         for row in states.itertuples()
     ]
-    return "\n".join([f"State  {'Name':{width}}  Contexts  Visits  Firm  Leads to", *lines])
+    return "\n".join([f"State  {'Name':{width}}  Contexts  Visits  Firmness  Leads to", *lines])

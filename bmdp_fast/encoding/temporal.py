@@ -358,12 +358,15 @@ def describe_codes(encoder: TemporalEncoder) -> str:
     if not encoder.has_structure_:
         return "Encoder: nothing in the observations is predictable, so all share one context."
     text = (
-        f"Encoder: {encoder.n_codes_:,} contexts in {encoder.centers_.shape[1]} dimensions "
-        f"({encoder.features_}). They explain {encoder.explained_:.0%} of the next step."
+        f"Encoder: {encoder.n_codes_:,} contexts, clustered in {encoder.centers_.shape[1]} learned "
+        f"features ({encoder.features_}). They explain {encoder.explained_:.0%} of the next step."
     )
     if unused := encoder.unused_columns_:
         names = preview(np.array(unused, object))
-        text += f"\nThe encoder leaves out {names}: constant or empty, or idle within episodes."
+        text += (
+            f"\nThe encoder leaves out {names}: empty, constant, or fixed within each episode and "
+            "predictive of nothing."
+        )
     return text
 
 

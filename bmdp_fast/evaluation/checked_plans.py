@@ -59,7 +59,7 @@ def plan(
     penalty : float
         Choose as if each reward were lower by ``penalty / sqrt(1 + transitions)``.
     held_out : Episodes, optional
-        Episodes that the model has not seen, on which to check its promise. Rewards revealed in
+        Episodes that the model has not seen, on which to check the plan. Rewards revealed in
         them are taken as fresh observations of `rewards`, unless those change with the step.
     available : boolean array or DataFrame, optional
         Whether each action may be taken in each context.

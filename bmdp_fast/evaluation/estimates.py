@@ -19,7 +19,7 @@ from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.evaluation.policies import as_policy
 from bmdp_fast.models.smoothed_mdp import check_cells
 from bmdp_fast.planning.objective import log_criterion
-from bmdp_fast.planning.plans import Plan, describe_criterion, describe_estimate, source_of
+from bmdp_fast.planning.plans import Plan, aligned, describe_estimate, describe_units, source_of
 from bmdp_fast.tables.ids import preview
 
 MAX_NAMED = 20  # Features that a report lists.
@@ -36,7 +36,7 @@ class ValueEstimate:
         The doubly robust estimate, and its standard error.
     interval : (float, float)
         95% for the policy's true value. It also covers the disagreement between estimators, and
-        charges for decisions with no data behind them.
+        allows for the worst and the best outcome of decisions that the log never tried.
     model_based : float
         The value in a model of the log, before any correction.
     importance_sampling, effective_episodes : float
@@ -90,22 +90,21 @@ class ValueEstimate:
         if low > 0 or high < 0:
             verdict = f"The policy does {'better' if low > 0 else 'worse'} than {other}."
         rows = {
-            "gain": describe_estimate(self.gain, self.gain_interval),
-            "the policy's value": describe_estimate(self.value, self.interval),
+            f"gain over {other}": describe_estimate(self.gain, self.gain_interval),
+            "value of the policy": describe_estimate(self.value, self.interval),
         }
         if self.baseline_value is not None:
-            rows["the baseline's value"] = f"{self.baseline_value:.4g}"
-        rows["the logged behaviour"] = f"{self.logged_value:.4g}"
-        rows["by the model alone"] = f"{self.model_based:.4g}"
+            rows["value of the baseline"] = f"{self.baseline_value:.4g}"
+        rows["value of the logged behaviour"] = f"{self.logged_value:.4g}"
+        rows["model-based estimate"] = f"{self.model_based:.4g}"
         if self.effective_episodes:
-            rows["by importance sampling"] = (
+            rows["importance sampling estimate"] = (
                 f"{self.importance_sampling:.4g} "
-                f"(from {self.effective_episodes:,.0f} effective episodes)"
+                f"(effective sample size {self.effective_episodes:,.0f})"
             )
-        rows["no data behind"] = f"{self.unsupported_share:.1%} of its decisions"
-        lines = [f"  {label:24}{text}" for label, text in rows.items()]
-        values = f"Values are per episode, with {describe_criterion(self.horizon, self.discount)}."
-        return "\n".join([verdict, *lines, values, self.note]).rstrip()
+        rows["decisions the log never tried"] = f"{self.unsupported_share:.1%}"
+        units = describe_units(self.horizon, self.discount)
+        return "\n".join([verdict, *aligned(rows), units, self.note]).rstrip()
 
 
 @single_threaded()
@@ -121,8 +120,8 @@ def estimate_value(
     """Estimate what a policy would earn, and gain, from episodes that another policy logged.
 
     The log's `action_probabilities` are used where it has them, and are otherwise estimated. The
-    policy must not have been fitted to these episodes, or it is flattered. The exception is the
-    result of `learn_policy`, which knows its own log, and gets the estimate from its own check.
+    policy must not have been fitted to these episodes, or its value is overstated. An exception is
+    the result of `learn_policy`, which knows its own log, and repeats its own held-out check.
 
     Parameters
     ----------
@@ -165,7 +164,7 @@ def estimate_value(
         return _own_check(plan, baseline, horizon, discount)
     if _learned_from("baseline", baseline, given):
         raise ValueError(
-            "baseline was learned from this very log, which would flatter it. Compare the two "
+            "baseline was learned from this log, which would overstate its value. Compare the two "
             "on other episodes, such as those that Episodes.split holds out."
         )
     acting = as_policy("policy", policy, log, horizon)
@@ -208,8 +207,8 @@ def _learned_from(name: str, policy: Any, log: Episodes | Trajectories) -> bool:
     hashes = episode_hashes(log).view(np.int64)
     if hashes.sum() != source[0] and np.isin(source[1:], hashes).any():
         raise ValueError(
-            f"{name} was learned from some of this log's episodes, which would flatter it. Pass "
-            "only the episodes that are new, or read its plan's held_out_interval."
+            f"{name} was learned from some of this log's episodes, which would overstate its "
+            "value. Pass only the episodes that are new, or read its plan's held_out_interval."
         )
     return bool(hashes.sum() == source[0])
 
@@ -219,9 +218,9 @@ def _own_check(plan: Plan, baseline: Any, horizon: int | None, discount: float) 
     same = baseline is None and (horizon, discount) == (plan.horizon, plan.discount)
     if not same or value is None or error is None or not interval or not plan.gain_interval:
         raise ValueError(
-            "policy was learned from this very log, which would flatter it. Here only its own "
-            "held-out check can value it, with no baseline and at its own horizon and discount, "
-            "unless test_size=0 skipped that. For anything else, pass other episodes."
+            "policy was learned from this log, which would overstate its value. Pass other "
+            "episodes. On this log it can only repeat its own held-out check, which needs "
+            "test_size above 0, no baseline, and the same horizon and discount."
         )
     return ValueEstimate(
         value,

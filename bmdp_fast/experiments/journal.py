@@ -63,7 +63,7 @@ class Journal:
             record[field]
         except (ValueError, TypeError, KeyError):
             raise ValueError(
-                f"Line {number} of {self.path} is not part of a sweep's journal. Mend or remove "
+                f"Line {number} of {self.path} is not part of a sweep's journal. Correct or remove "
                 "that line, or choose another journal."
             ) from None
         return record

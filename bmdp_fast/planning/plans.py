@@ -19,7 +19,7 @@ from bmdp_fast.planning.support import Support
 from bmdp_fast.tables.ids import as_contexts, lookup_known, terminal_codes
 
 FORMAT_1_ERRORS = 2.3  # Files of format 1 hold a ten-fold jackknife's error, and no interval.
-MATERIAL = 0.1  # The share of the promised gain over the log that may be missing.
+MATERIAL = 0.1  # The share of the model-based gain over the log that may be missing.
 ROUNDING = 1e-6  # A smaller relative difference between two values may be the solver's.
 TINY = 1e-12  # What rounding leaves of a value of zero.
 MAX_MISFIT = 0.1  # Nats per transition.
@@ -59,7 +59,7 @@ class Plan(Frozen):
         Action codes: [h, x] with a horizon, and otherwise [x]. It is 0 in terminal contexts. The
         plan of a policy that acts on features has no contexts, and only its figures are of use.
     value : float
-        The model's promise: the policy's expected return from ``model.initial``, penalties aside.
+        The model-based estimate: the expected return from ``model.initial``, penalties aside.
     values : (n_contexts,) array
         The same from each first context.
     horizon : int or None
@@ -133,7 +133,7 @@ class Plan(Frozen):
 
     @property
     def support(self) -> Ints | None:
-        """With `counts`, the transitions behind the model's view of each choice in `policy`.
+        """With `counts`, the logged transitions that the model has of each action in `policy`.
 
         A `BlockMDP` pools them over the context's state, and a `SmoothedMDP` does so as far as
         its weights allow.
@@ -146,8 +146,8 @@ class Plan(Frozen):
     def held_out_interval(self) -> tuple[float, float] | None:
         """After a check on held-out episodes, a 95% interval for the policy's true value.
 
-        It charges for decisions with no data behind them, and stays within the returns that the
-        logged rewards allow.
+        It allows for the worst and the best outcome of decisions that the log never tried, and
+        stays within the returns that the logged rewards allow.
         """
         if self._low is not None and self._high is not None:
             return self._low, self._high
@@ -181,7 +181,7 @@ class Plan(Frozen):
         no_gain = least <= ROUNDING * abs(logged) and len(self.action_ids) > 1
         if self._overpromises():
             yield (
-                f"It promises {self.value:.4g}, but held-out episodes put the policy at "
+                f"The model values the policy at {self.value:.4g}, but held-out episodes put it at "
                 f"{found:.4g} ({low:.4g} to {high:.4g}), against {logged:.4g} for the logged "
                 f"behaviour.{' So the log cannot show a gain.' * no_gain}"
             )
@@ -189,13 +189,13 @@ class Plan(Frozen):
             yield f"The log shows a loss: the logged behaviour is worth more, at {logged:.4g}."
         elif no_gain:
             yield (
-                f"The log cannot show a gain over the logged behaviour, at {logged:.4g}: there is "
-                "none, or the held-out episodes are too few to show it."
+                "The log cannot show a gain over the logged behaviour: either there is none, or "
+                "the episodes are too few to show it."
             )
         if (self.unsupported_share or 0) > MAX_UNSUPPORTED:
             yield (
-                f"{self.unsupported_share:.0%} of its decisions have no data behind them. The "
-                "interval allows for the worst that they could do."
+                f"In {self.unsupported_share:.0%} of its decisions, the policy does something that "
+                "the log never tried. The interval allows for the worst that could follow."
             )
         if (self.misfit or 0) > MAX_MISFIT:
             yield (
@@ -218,8 +218,8 @@ class Plan(Frozen):
     def _rounding_doubts(self) -> Iterator[str]:
         if (self.rounding_loss or 0) > MAX_ROUNDING_LOSS:
             yield (
-                "The contexts round observations that vary continuously. The values here are those "
-                "of the rounded task, so the true value may lie outside the interval."
+                "The observations vary continuously, and were discretised. These values are those "
+                "of the discretised task, so the true value may lie outside the interval."
             )
 
     def act(self, contexts: Any, *, step: int = 0) -> Array:
@@ -254,40 +254,43 @@ class Plan(Frozen):
 
     def __str__(self) -> str:
         subject = f"{len(self.context_ids):,} contexts" if len(self.context_ids) else "features"
-        lines = [
-            f"Plan for {subject} and {len(self.action_ids):,} actions, "
-            f"{describe_criterion(self.horizon, self.discount)}",
-        ]
-        found, logged, interval = self.held_out_value, self.logged_value, self.held_out_interval
+        heading = (
+            f"A policy on {subject}, with {len(self.action_ids):,} actions. "
+            + describe_units(self.horizon, self.discount)
+        )
+        return "\n".join([heading, *aligned(self._figures()), *self._conclusion()])
+
+    def _figures(self) -> dict[str, str]:
+        rows = {}
+        found, logged = self.held_out_value, self.logged_value
         if found is not None and logged is not None:
-            lines += [
-                f"  gain over the log      {describe_estimate(found - logged, self.gain_interval)}",
-                f"  on held-out episodes   {describe_estimate(found, interval)}",
-                f"  the logged behaviour   {logged:.4g}",
-            ]
-        lines.append(f"  promised by the model  {self.value:.4g}")
+            rows["gain over the logged behaviour"] = describe_estimate(
+                found - logged, self.gain_interval
+            )
+            rows["value of the policy"] = describe_estimate(found, self.held_out_interval)
+            rows["value of the logged behaviour"] = f"{logged:.4g}"
+        rows["model-based estimate"] = f"{self.value:.4g}"
         if self._pooled_counts is not None:
             first = self._pooled_counts[self._groups, np.atleast_2d(self.policy)[0]]
             first = np.delete(first, terminal_codes(self.context_ids, self.terminal_contexts))
             if len(first):
-                lines.append(
-                    f"  data behind a choice   {np.median(first):,.0f} transitions at the median, "
-                    f"{first.min():,} at least"
+                rows["samples of each chosen action"] = (
+                    f"median {np.median(first):,.0f}, minimum {first.min():,}"
                 )
-            lines.append(f"  never logged there     {self.unseen_share:.0%} of its decisions")
+            rows["actions new to their context"] = f"{self.unseen_share:.0%} of the decisions"
         if (self.endless_share or 0) > MAX_ENDLESS:
-            lines.append(f"  never ends             {self.endless_share:.0%} of its episodes")
-        if interval is None:
-            lines.append("The promise has not been checked on held-out episodes.")
+            rows["episodes that never end"] = f"{self.endless_share:.0%}"
+        return rows
+
+    def _conclusion(self) -> Iterator[str]:
+        if self.held_out_interval is None:
+            yield "The estimate has not been checked on held-out episodes."
         if doubts := self.doubts:
             wrong = self._overpromises() or (self.misfit or 0) > MAX_MISFIT
-            heading = "The model's promise is NOT to be trusted." if wrong else "There is doubt."
-            lines += [heading, *map(_bullet, doubts)]
-        elif interval is not None and self.value < interval[0] - ROUNDING * abs(self.value):
-            lines.append("The held-out episodes put the policy above the promise.")
-        elif interval is not None:
-            lines.append("The held-out episodes agree with the promise.")
-        return "\n".join(lines)
+            yield "The model-based estimate is NOT to be trusted:" if wrong else "Caution:"
+            yield from map(_bullet, doubts)
+        elif self.gain_interval is not None and len(self.action_ids) > 1:
+            yield "On held-out episodes, the policy does better than the logged behaviour."
 
     def __repr__(self) -> str:
         criterion = describe_criterion(self.horizon, self.discount)
@@ -347,6 +350,17 @@ def describe_criterion(horizon: int | None, discount: float) -> str:
     """Put a horizon and a discount in words."""
     parts = [] if horizon is None else [f"horizon {horizon}"]
     return ", ".join(parts + [f"discount {discount:.6g}"] * (discount < 1)) or "no discount"
+
+
+def describe_units(horizon: int | None, discount: float) -> str:
+    """Say what a report's values add up."""
+    return f"Values are per episode, with {describe_criterion(horizon, discount)}."
+
+
+def aligned(rows: dict[str, str]) -> list[str]:
+    """Return a report's labels and figures as two columns."""
+    width = max(map(len, rows))
+    return [f"  {label:{width}}  {text}" for label, text in rows.items()]
 
 
 def describe_estimate(value: float, interval: tuple[float, float] | None) -> str:

@@ -110,7 +110,7 @@ def completion_report(completer: Any, audit: Any, path: str | os.PathLike[str]) 
 def planning_report(result: Any, path: str | os.PathLike[str]) -> None:
     """Write what the policy does, and what it gains.
 
-    A plan on ids is drawn by state, with its promised value beside the held-out one. A policy on
+    A plan on ids is drawn by state, with its model-based value beside the held-out one. A policy on
     features is drawn as its rules, the columns that matter, and each candidate's gain.
 
     Parameters
@@ -144,7 +144,7 @@ def planning_report(result: Any, path: str | os.PathLike[str]) -> None:
 
 def _values(plan: Any, ax: Any) -> None:
     points: list[tuple[str, float, Any, str]] = [
-        ("policy,\nas promised", plan.value, None, ORANGE if plan.doubts else BLUE)
+        ("policy,\nmodel-based", plan.value, None, ORANGE if plan.doubts else BLUE)
     ]
     if plan.held_out_value is not None:
         margins = np.abs(np.subtract(plan.held_out_interval, plan.held_out_value))[:, None]
@@ -162,6 +162,4 @@ def _values(plan: Any, ax: Any) -> None:
         ax.annotate(f"{value:.3g}", (at, value), (9, 0), textcoords="offset points", va="center")
     ax.set_xticks(range(len(points)), [point[0] for point in points])
     verdict = "not checked" if len(points) == 1 else "in doubt" if plan.doubts else "no doubt found"
-    ax.set(
-        xlim=(-0.5, len(points) - 0.5), ylabel="expected return", title=f"The promise: {verdict}"
-    )
+    ax.set(xlim=(-0.5, len(points) - 0.5), ylabel="expected return", title=f"The value: {verdict}")

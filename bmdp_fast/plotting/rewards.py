@@ -82,7 +82,7 @@ def reward_table(completer: Any, *, observed: bool = False, ax: Any = None) -> A
         y, x = np.nonzero(completer.predict_gated(pairs).abstained.reshape(shape))
         size = np.clip(400 / max(shape), 8, 40)
         ax.scatter(x, y, s=size, color="white", edgecolors="black", linewidths=0.3)
-        title = f"Completed; {len(x) / len(pairs):.0%} abstained (dots)"
+        title = "Completed rewards" + " (dots: little gained)" * bool(len(x))
     ax.set(
         xlabel=_axis_name("action", shape[1], completer.actions_),
         ylabel=_axis_name("context", shape[0], completer.contexts_),

@@ -100,7 +100,7 @@ class Column:
             pass
         raise ValueError(
             f"The column {self.name!r} has {cell!r:.40}, which is no {WANTED[self.kind]}. "
-            "Mend it, or leave the cell empty."
+            "Correct it, or leave the cell empty."
         )
 
     def _number(self, cell: Any) -> float:
@@ -328,7 +328,7 @@ class Schema(Frozen):
         if (infinite := np.isinf(numbers)).any():
             row, at = np.argwhere(infinite)[0]
             raise ValueError(
-                f"The column {self.names[at]!r} has {numbers[row, at]}, which is no finite number."
+                f"The column {self.names[at]!r} has {numbers[row, at]}, which is not finite."
             )
         if self.categorical.any():
             codes = numbers[:, self.categorical]
@@ -428,7 +428,7 @@ def _are_measurements(name: str | int, levels: list[str]) -> bool:
         return False
     if words.any():
         raise ValueError(
-            f"The column {name!r} holds numbers, but also {levels[words.argmax()]!r:.40}. Mend "
+            f"The column {name!r} holds numbers, but also {levels[words.argmax()]!r:.40}. Fix "
             "such cells or leave them empty. If all are labels, give the column the type category."
         )
     return True

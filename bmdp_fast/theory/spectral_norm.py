@@ -71,7 +71,7 @@ def count_concentration(
         if not np.array_equal(getattr(episodes, name), getattr(model, name)):
             raise ValueError(f"episodes must be drawn from model, but their {name} differ.")
     if len(model.terminal_contexts) or not episodes.n_transitions:
-        raise ValueError("Proposition 19 needs some transitions, and no terminal contexts.")
+        raise ValueError("count_concentration needs some transitions, and no terminal contexts.")
     n, rng = model.n_contexts, as_generator(random_state)
     stage = policy_stages(policy, model, None)[0]
     departures = _departures(model, episodes, stage)[:, None] * chances(stage, model.n_actions)

@@ -96,7 +96,7 @@ def controllability(model: BlockMDP) -> float:
         gaps = (np.ptp(p @ sign_vectors(n_states, *block).T, axis=0) for block in blocks)
         return float(max(gap.mean(axis=0).max() for gap in gaps))
     warnings.warn(
-        f"With {n_states} states, more than {MAX_EXACT_STATES}, Lambda is a lower bound.",
+        f"With {n_states} states, more than {MAX_EXACT_STATES}, the result is a lower bound.",
         stacklevel=3,
     )
     best, states = 0.0, np.arange(n_states)

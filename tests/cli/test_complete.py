@@ -34,7 +34,7 @@ def test_completes_the_whole_table(table, capsys):
     assert complete("--audit", "--outliers", "wild.csv", "--save", "fit.bmdp") == 0
     out = capsys.readouterr().out
     assert "Rank: 2" in out
-    assert "held-out coverage" in out
+    assert "coverage of the intervals" in out
     found = pd.read_csv("completed.csv")
     np.testing.assert_allclose(found["reward"], TRUE[:40].ravel(), atol=0.3)
     assert (found["low"] < found["high"]).all()

@@ -48,7 +48,7 @@ def test_results_can_be_stored_and_drawn(folder):
 
 def test_the_simulated_log_serves_every_command(capsys):
     assert run("complete episodes.csv --no-robust") == run("plan episodes.csv") == 0
-    assert "agree with the promise" in capsys.readouterr().out
+    assert "policy does better" in capsys.readouterr().out
     assert len(pd.read_csv("completed.csv")) == 3 * len(pd.read_csv("policy.csv")) == 270
 
 

@@ -19,7 +19,7 @@ def test_it_writes_the_policy_and_prints_the_report(capsys, tmp_path):
     assert main(["plan", "log.csv", "--plot", "plan.png"]) == 0
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert np.array_equal(pd.read_csv("policy.csv").action, 1 - MODEL.decoding)
-    assert "on held-out episodes" in capsys.readouterr().out
+    assert "gain over the logged behaviour" in capsys.readouterr().out
 
 
 def test_options_and_a_stored_result(capsys):

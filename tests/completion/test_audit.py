@@ -26,7 +26,7 @@ def test_each_fault_raises_its_concern(problem):
     data = problem(rank=50)
     assert "explains little" in str(audit_rewards(data.X, data.y, random_state=0))
     data = problem(wild=0.13)
-    assert "not sparse" in str(audit_rewards(data.X, data.y, random_state=0))
+    assert "are outliers:" in str(audit_rewards(data.X, data.y, random_state=0))
     data = problem((200, 60), fill=0.2, bias=1.6)
     audit = audit_rewards(data.X, data.y, propensity=data.chance[data.seen], random_state=0)
     assert audit.overlap < 0.15

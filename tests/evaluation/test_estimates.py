@@ -71,7 +71,7 @@ def test_decisions_that_the_log_never_takes_leave_the_whole_range():
     assert found.interval == pytest.approx((0, 1), abs=1e-6)
     assert found.unsupported_share == pytest.approx(1)
     assert np.isnan(found.importance_sampling)
-    assert "100.0% of its decisions" in str(found)
+    assert "never tried   100.0%" in str(found)
 
 
 def test_a_policy_may_come_in_any_form_and_the_log_in_any_order():

@@ -155,7 +155,7 @@ def test_a_learned_policy_is_not_flattered_by_its_own_log(tmp_path):
     assert bf.estimate_value(learned, old[::-1]).interval == learned.plan.held_out_interval
     assert holds(bf.estimate_value(learned, new).interval, 0)
     for log, options in ((old + new, {}), (old[:400], {}), (old, {"baseline": always(0)})):
-        with pytest.raises(ValueError, match="would flatter it"):
+        with pytest.raises(ValueError, match="would overstate its value"):
             bf.estimate_value(learned, log, **options)
 
 

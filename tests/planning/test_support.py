@@ -17,7 +17,7 @@ def test_plans_report_their_data(options):
     assert np.atleast_2d(found.support)[0].tolist() == [2, 2, 8]
     assert found.to_frame().own_support[:3].tolist() == [0, 2, 8]
     assert found.unseen_share == pytest.approx(1 / 3 if "horizon" in options else 0.375)
-    assert "2 at least" in str(found)
+    assert "minimum 2" in str(found)
     assert bf.plan(MODEL, REWARDS, **options).support is None
 
 

@@ -48,7 +48,7 @@ def learn_policy(
 
     A few candidates are learned, of which one is a clone of the logged behaviour. Each is learned
     again without each fold of the episodes and valued on that fold, and the one whose gain is best
-    borne out is returned. On ids the others are plans in a `SmoothedMDP` of the decoded states,
+    supported is returned. On ids the others are plans in a `SmoothedMDP` of the decoded states,
     with each action marked down by how little is known of it. On features they are cautious fitted
     values and, where they suit, a plan on the exact rows or on an encoder's codes.
 
@@ -73,7 +73,7 @@ def learn_policy(
         The standard errors by which each action's value is lowered. On features it also scales
         the price of leaving the behaviour.
     min_count, penalty
-        As in `plan`. By default an action is barred where nothing stands behind it.
+        As in `plan`. By default an action is barred where the log has no sample of it.
     test_size : float in [0, 1)
         The share of the episodes in each fold that checks the policy. That is learned from
         all of them, except that "block" keeps one fold back. 0 checks nothing.

@@ -32,8 +32,8 @@ def smoothed(
     borrowed = 1 / ((1 + tries / alpha) * (1 + others / beta) * (1 + tries / delta))
     return (
         f"{_log(log)}.\n{describe_fit(decoder)}\n"
-        f"Model: a logged step is predicted {np.average(borrowed, weights=tries):.0%} from its "
-        f"state, and otherwise from its own context.\n{_rewards(log, steps, tables)}"
+        f"Transitions: {np.average(borrowed, weights=tries):.0%} of a context's estimate is pooled "
+        f"from its state, and the rest is its own.\n{_rewards(log, steps, tables)}"
     )
 
 
@@ -65,9 +65,7 @@ def features(
         lines.append(describe_codes(encoder))
     elif actor.values is not None and encoder.has_structure_:
         size = encoder.centers_.shape[1]
-        lines.append(
-            f"Encoder: adds {size} learned directions ({encoder.features_}) to the columns."
-        )
+        lines.append(f"Encoder: {size} learned features are added to the columns.")
     return "\n".join([*lines, chosen(name, choice)])
 
 
@@ -83,13 +81,13 @@ def chosen(name: str, choice: Choice | None) -> str:
     """Name the policy that was chosen, and give each candidate's gain."""
     if choice is None:
         return f"Policy: {name}."
-    lines = [f"Policy: {name}. Gains over the logged behaviour, on held-out episodes:"]
+    lines = [f"Policy: {name}. Each candidate's held-out gain over the logged behaviour:"]
     for each in choice.table.itertuples():
         gain = describe_estimate(each.gain, (each.low, each.high))
         lines.append(f"  {each.method:25}{gain}")
     if name == choice.table.method[0] and len(choice.table) > 1:
         lines.append(
-            "The log bears out nothing better, so the policy stays near the logged behaviour."
+            "No other candidate is clearly better, so the policy stays near the logged behaviour."
         )
     return "\n".join(lines)
 
@@ -103,13 +101,13 @@ def _rewards(log: Episodes, steps: Steps, tables: RewardTables) -> str:
     shape = log.n_contexts, log.n_actions
     seen = tally(steps.sources[shown], steps.actions[shown], None, shape) > 0
     share = np.delete(seen, terminals_of(log), axis=0).mean()
-    text = f"Rewards: {np.count_nonzero(shown):,} revealed, on {share:.0%} of the cells. "
+    text = f"Rewards: {np.count_nonzero(shown):,}, for {share:.0%} of the context-action pairs. "
     if not tables.done:
         equal = np.ptp(steps.rewards[shown]) == 0
         return text + ("All are equal." if equal else "They depend only on how an episode ends.")
     first = tables.done[0]
     return text + (
-        f"Their spread about the fit is {first.noise:.2g}.\n"
-        f"Completion: rank {first.rank} beside "
-        f"the states. {first.abstained:.0%} of the cells rely on their own rewards instead."
+        f"The residual deviation is {first.noise:.2g}.\n"
+        f"Reward model: the states plus rank {first.rank}. For {first.abstained:.0%} of the pairs "
+        "it adds little to their own rewards."
     )

@@ -25,7 +25,7 @@ def test_one_reward_in_ten_gives_a_nearly_optimal_and_believed_policy(result):
     assert result.model.n_states == 3
     assert bf.evaluate_policy(TRUTH, result.plan.policy, REWARDS, discount=0.9) > 0.98 * best
     assert result.plan.held_out_value == pytest.approx(best, abs=3 * result.plan.held_out_error)
-    assert "agree with the promise" in str(result)
+    assert "policy does better" in str(result)
 
 
 def test_threads_and_the_order_of_episodes_change_nothing(result):
@@ -78,7 +78,7 @@ def test_a_tiny_log_without_structure_gives_a_warning_and_a_policy():
     with pytest.warns(bf.NoStructureWarning):
         found = bf.learn_policy(log, random_state=0)
     assert len(found.to_frame()) == 2
-    assert "agree" not in str(found)
+    assert "does better" not in str(found)
 
 
 @pytest.mark.parametrize(
