@@ -85,7 +85,8 @@ class Kernels(episodes.Workload):
         agglomerate(self.many_flows, 0, 32)
 
     def time_propagation(self, n_contexts: int) -> None:
-        propagation.propagate(self.graph, self.labels, 8, self.flows, max_sweeps=4)
+        start = propagation.sure_of(self.graph, self.labels, 8, self.flows)
+        propagation.propagate(self.graph, start, max_sweeps=4)
 
     def time_probe(self, n_contexts: int) -> None:
         starts.probe(self.graph, 1, np.random.default_rng(0))

@@ -24,11 +24,32 @@ def _xlogx(count: float) -> float:
     return count * math.log(count) if count > 0 and count != 1 else 0.0
 
 
+@lean_inline
+def _arrivals(flows: Floats, target: int) -> float:
+    count = 0.0
+    for action in range(len(flows)):
+        for state in range(flows.shape[1]):
+            count += flows[action, state, target]
+    return count
+
+
+@lean_inline
+def fill_shares(flows: Floats, shares: Floats) -> None:
+    """Write each state's share of the arrivals, with half an arrival added to each."""
+    everything = 0.0
+    for target in range(len(shares)):
+        shares[target] = _arrivals(flows, target) + 0.5
+        everything += shares[target]
+    for target in range(len(shares)):
+        shares[target] /= everything
+
+
 @lean_kernel
-def gain(flows: Floats, arriving: Floats) -> float:
-    """Return the profile log-likelihood. `arriving` is the sum over actions and states."""
+def gain(flows: Floats) -> float:
+    """Return the profile log-likelihood."""
     result, everything = 0.0, 0.0
-    for count in arriving:
+    for target in range(flows.shape[2]):
+        count = _arrivals(flows, target)
         result, everything = result - _xlogx(count), everything + count
     for action in range(len(flows)):
         for state in range(flows.shape[1]):
@@ -69,7 +90,11 @@ def _marginal_gain(flows: Floats, shares: Floats, strength: float, known: Floats
 def best_marginal_gain(
     flows: Floats, shares: Floats, strengths: Floats, known: Floats
 ) -> tuple[float, float]:
-    """Return the best marginal gain and its strength, trying the rising `strengths` in turn."""
+    """Return the best marginal gain and its strength, trying the rising `strengths` in turn.
+
+    `shares` gets the states' shares of the arrivals, on which the prior is centred.
+    """
+    fill_shares(flows, shares)
     best, strength = -math.inf, strengths[0]
     for each in strengths:
         found = _marginal_gain(flows, shares, each, known)

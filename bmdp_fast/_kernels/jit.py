@@ -97,11 +97,24 @@ def fast_kernel(function: Function) -> Function:
     return _compile(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
 
 
+def _helper(function: Function, **options: Any) -> Function:
+    """Compile a helper once for each set of types.
+
+    Numba gives each whole number in the source a type of its own, and would compile the helper
+    again for every one that a caller passes, or that a counter starts from.
+    """
+    options |= {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(forceinline=True, **options)(function)
+    if resolve := getattr(compiled, "get_call_template", None):  # Absent if the JIT is disabled.
+        compiled.get_call_template = lambda types, named: resolve(
+            tuple(map(numba.types.unliteral, types)), named
+        )
+    return compiled
+
+
 def inline(function: Function) -> Function:
     """Compile a helper that only kernels call, to be inlined into them."""
-    return numba.njit(
-        error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-    )(function)
+    return _helper(function)
 
 
 def lean_kernel(function: Function) -> Function:
@@ -114,10 +127,4 @@ def lean_kernel(function: Function) -> Function:
 
 def lean_inline(function: Function) -> Function:
     """Compile a helper of lean kernels, to be inlined into them."""
-    return numba.njit(
-        error_model="numpy",
-        forceinline=True,
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-        _nrt=False,
-    )(function)
+    return _helper(function, _nrt=False)

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 def count_threads(n_jobs: int | None) -> int:
     """Resolve `n_jobs` as scikit-learn does: None is one, -1 every core, -2 all but one."""
-    if n_jobs is None:
+    if n_jobs is None or (type(n_jobs) is int and n_jobs == 1):
         return 1
     n_jobs = check_integer("n_jobs", n_jobs, at_least=-sys.maxsize)
     if n_jobs == 0:

@@ -91,7 +91,8 @@ class TransitionCounts(Labelled):
             episodes.action_ids,
             episodes.terminal_contexts,
         )
-        ended = np.flatnonzero(episodes.terminated)
+        if not len(ended := np.flatnonzero(episodes.terminated)):
+            return counts
         ended = ended[episodes.offsets[ended + 1] - episodes.offsets[ended] > 1]
         last = episodes.offsets[ended + 1] - 1
         actions = 0 * last if episodes.actions is None else episodes.actions[last - ended - 1]

@@ -212,11 +212,9 @@ class Decoder:
         self.contexts_ = self.counts_.context_ids
         self.has_structure_, self.expected_error_ = bool(found.structured), found.expected_error
         self.converged_, self.n_iter_ = bool(found.converged), found.n_iter
-        self.selection_, self.n_groupings_, self.n_copies_ = (
-            found.selection,
-            found.n_groupings,
-            n_copies,
-        )
+        self._selection, self.n_groupings_ = found.selection, found.n_groupings
+        self.n_copies_ = n_copies
+        self.__dict__.pop("selection_", None)
         if features is not None and rows is not None and found.structured:
             self._names[: self._n_free] = description.names_by_features(
                 features, rows, self.contexts_, found.posteriors, self.labels_, graph.visits
@@ -294,6 +292,11 @@ class Decoder:
             )
             return [ConvergenceWarning(message)]
         return []
+
+    @cached_property
+    def selection_(self) -> pd.DataFrame:
+        """The evidence at each number of states. A frame takes a tenth of a small fit's time."""
+        return pd.DataFrame(self._selection)
 
     @property
     def _n_free(self) -> int:
@@ -598,7 +601,7 @@ class Decoder:
         other = copy.copy(self)
         other.split_samples, other.lingering = False, self._move_model is not None
         other.random_state = rng
-        heights = self.selection_.log_likelihood[self.selection_.n_states == self._n_free]
+        heights = self._selection["log_likelihood"][self._selection["n_states"] == self._n_free]
         enough = CLOSE_ENOUGH * max(heights, default=math.inf)
         other._fit(train, min(self._n_free, count_free(train)), None, enough=enough)
         return check_model(

@@ -9,14 +9,14 @@ from bmdp_fast._support.arguments import check_codes, check_shape
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs.contexts import Contexts, Counted
 from bmdp_fast.decoding.graphs.endings import Endings, ended_flows, ending_chances
-from bmdp_fast.models.block_mdp import BlockMDP
+from bmdp_fast.models.block_mdp import BlockMDP, estimated_block_mdp
 
 UNSEEN = 0.5  # Imaginary arrivals at every context.
 
 
 def public_order(graph: Contexts, size: int) -> Ints:
     """Return our states in the order that users see: the terminal ones last."""
-    return np.roll(np.arange(size), -graph.first)
+    return (np.arange(size) + graph.first) % size
 
 
 def public_labels(graph: Contexts, labels: Ints, size: int) -> Ints:
@@ -91,15 +91,13 @@ def plug_in(
     order = public_order(graph, size)
     # Counts without episodes have no first contexts, so the departures stand in for them.
     starts = counts.starts if counts.starts.any() else graph.visits - graph.arrivals
-    return BlockMDP(
-        transitions[:, order][:, :, order],
+    return estimated_block_mdp(
+        transitions[:, order[:, None], order],
         np.argsort(order)[labels],
         arrivals / np.bincount(labels, arrivals)[labels],
         starts / starts.sum(),
-        endings=None if endings is None else ending_chances(endings, labels),
-        terminal_contexts=counts.terminal_contexts,
-        context_ids=counts.context_ids,
-        action_ids=counts.action_ids,
+        None if endings is None else ending_chances(endings, labels),
+        counts,
     )
 
 

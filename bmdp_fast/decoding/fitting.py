@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.decoding import estimation, spectral, warm
 from bmdp_fast.decoding.graphs.contexts import Contexts
 from bmdp_fast.decoding.graphs.graph import Graph
@@ -50,7 +49,7 @@ class Decoding(NamedTuple):
     n_surplus: int
     n_groupings: int
     expected_error: float
-    selection: pd.DataFrame
+    selection: dict[str, Array]
     n_iter: int
     converged: bool
 
@@ -182,17 +181,15 @@ def _numbered(graph: Contexts, found: Solution, request: Request) -> tuple[Ints,
     return graph.labels(np.argsort(order)[states]), order
 
 
-def _selection(search: Search, found: Solution) -> pd.DataFrame:
+def _selection(search: Search, found: Solution) -> dict[str, Array]:
     """Tabulate the best evidence met at each size allowed, above that of one state."""
     curve, graph = search.candidates.curve, search.graph
     sizes = sorted(size for size in curve if search.least <= size <= search.most)
     if search.uncertain(found) and (fair := search.candidates.propagated):
         sizes = [size for size in sizes if size in fair or size in (search.least, found.size)]
     evidence, gains = (np.array([curve[size] for size in sizes]) - curve[graph.first + 1]).T
-    return pd.DataFrame(
-        {
-            "n_states": np.array(sizes) - graph.first,
-            "log_likelihood": gains / graph.n_transitions,
-            "evidence": evidence,
-        }
-    )
+    return {
+        "n_states": np.array(sizes) - graph.first,
+        "log_likelihood": gains / graph.n_transitions,
+        "evidence": evidence,
+    }

@@ -38,11 +38,11 @@ from bmdp_fast.models.block_mdp import BlockMDP
 
 __all__ = ["TrimmingWarning", "embed", "estimate_model", "k_medians", "reassign", "trim"]
 
-# Tolerances of the SVD. Most of a tight one's time goes to vectors in the noise, while those
-# that stand well out of it converge far beyond the loose one.
-TIGHT, LOOSE = 1e-4, 2e-2
-MAX_TIGHT_CONTEXTS = 2**15  # With more, the SVD takes most of the fit.
-MAX_FULL_CELLS = 2**21  # Of the n x 2nA matrix; above this its factors stand in for it.
+# The SVD's tolerance grows with the contexts, up to the loose one. Most of a tight one's time goes
+# to vectors in the noise, while those that stand well out of it converge far beyond the loose one.
+TIGHT, LOOSE, LOOSE_CONTEXTS = 1e-4, 2e-2, 100_000
+MAX_FULL_CELLS = 2**16  # Of the n x 2nA matrix; above this its factors stand in for it.
+MAX_DENSE_CELLS = 2**21  # Of the actions' counts, where they are held as dense matrices.
 MAX_FACTOR_CELLS = 2**31  # The factors then take 8 GB.
 
 
@@ -82,7 +82,7 @@ def embed(
 ) -> Floats:
     """Return a row per context: the rank-S approximations and their transposes (lines 5 to 7).
 
-    That matrix is n x 2nA. Above 2^21 cells its factors, U Sigma and V Sigma of each action, are
+    That matrix is n x 2nA. Above 2^16 cells its factors, U Sigma and V Sigma of each action, are
     returned instead. Their n x 2AS rows have the same Euclidean distances, but other l1 ones.
     `svd_solver`, `random_state` and `n_jobs` are as in `LatentStateDecoder`.
 
@@ -99,7 +99,7 @@ def embed(
     full = 2 * n * n * n_actions <= MAX_FULL_CELLS
     check_size(n, n_actions, n_states)
     rows = np.empty((n, 2, n_actions, n if full else n_states), np.float32)
-    tol = TIGHT if n <= MAX_TIGHT_CONTEXTS else LOOSE
+    tol = max(TIGHT, LOOSE * min(n / LOOSE_CONTEXTS, 1))
     streams = as_generator(random_state).spawn(n_actions)
 
     def approximate(action: int) -> None:
@@ -231,7 +231,7 @@ def initial_labels(
     matrices: Any
     if (
         counts.n_contexts <= DENSE_SIDE
-        and counts.n_actions * counts.n_contexts**2 <= MAX_FULL_CELLS
+        and counts.n_actions * counts.n_contexts**2 <= MAX_DENSE_CELLS
     ):
         # Building sparse matrices would take longer than all the arithmetic.
         sources, actions, targets, weights = entries_of(counts)

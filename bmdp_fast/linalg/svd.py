@@ -6,6 +6,7 @@ must be orthonormal, have small residuals, and leave nothing larger behind. A mi
 added; any other failure falls back to the next solver.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ SOLVERS = ("auto", "arpack", "propack")  # "auto" is dense when small, and ARPAC
 DENSE_SIDE = 200  # Up to this many rows or columns, a dense solve costs less than iterating.
 DENSE_FALLBACK_SIDE = 4000  # The Gram matrix that is formed when both solvers fail: 128 MB.
 OVERSAMPLING = 2  # Spare values make PROPACK less likely to miss a copy of a repeated one.
+SINGLE_TOL = 1e-3  # From here on float32 will do for a sparse matrix, and halves the memory read.
+MAX_SEARCH_STEPS = 20  # ARPACK's own default, before it restarts.
 
 
 class SVD(NamedTuple):
@@ -66,7 +69,7 @@ def truncated_svd(
     check_choice("solver", solver, SOLVERS)
     tol = check_number("tol", tol, 1e-12, 1)
     rng = as_generator(random_state)
-    matrix, scale = _rescaled(matrix, rng)
+    matrix, scale = _rescaled(matrix, np.float32 if tol >= SINGLE_TOL else np.float64, rng)
     rank = check_integer("rank", rank, at_most=min(matrix.shape))
     wide = matrix.shape[0] < matrix.shape[1]
     if scale == 0:
@@ -75,13 +78,11 @@ def truncated_svd(
     left, values, right, used = _solve(matrix.T if wide else matrix, rank, solver, tol, rng)
     # Fix the signs, so that solvers agree wherever the vectors are unique.
     signs = np.where(right[np.abs(right).argmax(axis=0), np.arange(rank)] < 0, -1.0, 1.0)
-    left, right = left * signs, right * signs
-    return (
-        SVD(right, values * scale, left, used) if wide else SVD(left, values * scale, right, used)
-    )
+    left, values, right = left * signs, values.astype(np.float64) * scale, right * signs
+    return SVD(right, values, left, used) if wide else SVD(left, values, right, used)
 
 
-def _rescaled(matrix: Any, rng: np.random.Generator) -> tuple[Any, float]:
+def _rescaled(matrix: Any, sparse_type: type, rng: np.random.Generator) -> tuple[Any, float]:
     """Bring the entries near one, where squaring them is safe and tolerances are relative."""
     if isinstance(matrix, LinearOperator):
         entries = matrix @ rng.standard_normal(matrix.shape[1])
@@ -97,8 +98,12 @@ def _rescaled(matrix: Any, rng: np.random.Generator) -> tuple[Any, float]:
         raise ValueError(f"matrix must have two dimensions, got shape {matrix.shape}.")
     scale = float(np.abs(check_floats("matrix entries", entries)).max(initial=0))
     if scale == 0 or 1e-2 < scale < 1e2:
-        return matrix, float(scale > 0)
-    return matrix / scale, scale
+        scale = float(scale > 0)
+    else:
+        matrix = matrix / scale
+    if sp.issparse(matrix) and min(matrix.shape) > DENSE_SIDE:
+        matrix.data = matrix.data.astype(sparse_type, copy=False)
+    return matrix, scale
 
 
 def _solve(tall: Any, rank: int, solver: str, tol: float, rng: np.random.Generator) -> SVD:
@@ -144,13 +149,14 @@ def _gram(tall: Any, deflated: Floats | None = None) -> LinearOperator:
 
     A sparse matrix must be in CSR form.
     """
-    wide = tall.T
+    wide, kind = tall.T, tall.dtype if sp.issparse(tall) else np.float64
 
     def product(vector: Floats) -> Floats:
         if not sp.issparse(tall):
             return wide @ (tall @ vector)
-        out = np.zeros(tall.shape[1])
-        gram_product(tall.indptr, tall.indices, tall.data, np.ravel(vector), out)
+        out = np.zeros(tall.shape[1], kind)
+        vector = np.ascontiguousarray(vector, kind).ravel()
+        gram_product(tall.indptr, tall.indices, tall.data, vector, out)
         return out
 
     def multiply(vector: Floats) -> Floats:
@@ -159,12 +165,19 @@ def _gram(tall: Any, deflated: Floats | None = None) -> LinearOperator:
         full = product(vector - deflated @ (deflated.T @ vector))
         return full - deflated @ (deflated.T @ full)
 
-    return LinearOperator((tall.shape[1],) * 2, matvec=multiply, dtype=np.float64)
+    return LinearOperator((tall.shape[1],) * 2, matvec=multiply, dtype=kind)
 
 
-def _arpack(gram: LinearOperator, size: int, tol: float, rng: np.random.Generator) -> Floats:
+def _arpack(
+    gram: LinearOperator,
+    size: int,
+    tol: float,
+    rng: np.random.Generator,
+    n_steps: int | None = None,
+) -> Floats:
     # svds does not hand its generator on to eigsh, so its answer would vary for one seed.
-    return eigsh(gram, size, tol=tol, v0=rng.standard_normal(gram.shape[0]), rng=rng)[1]
+    start = rng.standard_normal(gram.shape[0], gram.dtype)
+    return eigsh(gram, size, tol=tol, v0=start, ncv=n_steps, rng=rng)[1]
 
 
 def _propack(tall: Any, size: int, tol: float, rng: np.random.Generator) -> Floats:
@@ -181,22 +194,36 @@ def _verified(
     tall: Any, basis: Floats, rank: int, tol: float, rng: np.random.Generator
 ) -> tuple[Floats, Floats, Floats] | None:
     """Return triplets from a solver's right vectors, or None if they fail a check."""
-    if not np.allclose(basis.T @ basis, np.eye(basis.shape[1]), atol=1e-6):
+    if not np.allclose(
+        basis.T @ basis, np.eye(basis.shape[1]), atol=1e-6 if basis.dtype == np.float64 else 1e-4
+    ):
         return None
     for _ in range(rank + 1):
-        basis = np.linalg.qr(basis)[0]
+        basis = scipy.linalg.qr(basis, mode="economic")[0]
         left, values, right = _project(tall, basis, rank)
         top = values[0] ** 2
         residuals = np.linalg.norm((tall.T @ left - right * values) * values, axis=0)
         if top == 0 or residuals.max() > 10 * tol * top:
             return None
         rest = _gram(tall, right)
-        probe = rng.standard_normal(len(right))
+        probe = rng.standard_normal(len(right), right.dtype)
         if np.linalg.norm(rest @ probe) <= tol * top:
             return left, values, right
         # A Rayleigh quotient is a lower bound, so a larger one proves that a value was missed.
-        missed = _arpack(rest, 1, max(tol, 1e-2), rng)[:, 0]
-        if missed @ (rest @ missed) <= values[-1] ** 2 + 10 * tol * top:
+        allowed = values[-1] ** 2 + 10 * tol * top
+        n_steps = _steps_to_show(allowed / max(values[-1] ** 2, tol * top), len(right))
+        missed = _arpack(rest, 1, 1 if n_steps else max(tol, 1e-2), rng, n_steps)[:, 0]
+        if missed @ (rest @ missed) <= allowed:
             return left, values, right
         basis = np.column_stack([right, _arpack(rest, 1, tol, rng)])
     return None
+
+
+def _steps_to_show(ratio: float, side: int) -> int | None:
+    """Return the Lanczos steps that show an eigenvalue `ratio` times all others, or None if many.
+
+    They raise its part of a random start as a Chebyshev polynomial does. That part is 1 / sqrt(side),
+    and less than a thousandth of this only once in a thousand starts.
+    """
+    n_steps = 2 + math.acosh(1000 * math.sqrt(side)) / math.acosh(max(2 * float(ratio) - 1, 1.01))
+    return int(n_steps) if n_steps < min(MAX_SEARCH_STEPS, side) else None

@@ -226,6 +226,26 @@ class BlockMDP(Labelled):
         )
 
 
+def estimated_block_mdp(
+    transitions: Floats,
+    decoding: Ints,
+    emissions: Floats,
+    initial: Floats,
+    endings: Floats | None,
+    log: Any,
+) -> BlockMDP:
+    """Return the model with these distributions, which need no checks, and the ids of `log`."""
+    ids = {name: getattr(log, name) for name in ("terminal_contexts", "context_ids", "action_ids")}
+    # Endings and terminal states are the constructor's to lay out, and an empty state to refuse.
+    filled = np.bincount(decoding, minlength=transitions.shape[1]).all()
+    if endings is not None or len(log.terminal_contexts) or not filled:
+        return BlockMDP(transitions, decoding, emissions, initial, endings=endings, **ids)
+    model = object.__new__(BlockMDP)
+    model._set(transitions=np.ascontiguousarray(transitions), decoding=decoding.astype(np.int32))
+    model._set(emissions=emissions, initial=initial, endings=None, **ids)
+    return model
+
+
 def _check_emissions(emissions: ArrayLike | None, decoding: Ints, n_states: int) -> Floats:
     sizes = np.bincount(decoding, minlength=n_states)
     if not sizes.all():

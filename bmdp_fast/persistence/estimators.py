@@ -45,6 +45,7 @@ def _derive_decoder(decoder: Any) -> None:
     if not np.array_equal(decoder.counts_.context_ids, decoder.model_.context_ids):
         raise ValueError("the counts and the model have different contexts")
     decoder.contexts_, decoder.n_states_ = decoder.counts_.context_ids, decoder.model_.n_states
+    decoder._selection = {name: column.to_numpy() for name, column in decoder.selection_.items()}
     if decoder.stay_probabilities_ is None:
         decoder.stay_probabilities_ = np.zeros(len(decoder.contexts_))
     if (decoder.stay_probabilities_ > 1).any():

@@ -207,7 +207,7 @@ def check_vocabulary(name: str, ids: Any, size: int | None = None) -> Array:
 
 def terminal_codes(context_ids: Array, terminal_contexts: Any) -> Ints:
     """Return the sorted codes of the declared terminal ids: None, one id or a collection."""
-    if terminal_contexts is None:
+    if terminal_contexts is None or getattr(terminal_contexts, "shape", None) == (0,):
         return np.empty(0, dtype=np.int32)
     if isinstance(terminal_contexts, set | frozenset):
         terminal_contexts = list(terminal_contexts)

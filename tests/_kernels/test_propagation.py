@@ -8,8 +8,12 @@ import bmdp_fast as bf
 from bmdp_fast._kernels import propagation as kernels
 from bmdp_fast._kernels.vectors import padded
 from bmdp_fast.data.counts import entries_of
+from bmdp_fast.decoding.graphs import beliefs
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs.graph import Graph
+from bmdp_fast.decoding.graphs.solution import fit_prior, take_census
+from bmdp_fast.decoding.search import starts
+from bmdp_fast.decoding.search.propagation import sure_of
 
 # A tree, as (context, action, next context, count), with a repeated self-loop.
 TREE = [(0, 0, 1, 1), (2, 1, 1, 1), (1, 1, 3, 1), (3, 0, 3, 2)]
@@ -19,10 +23,11 @@ def tree_graph():
     return Graph(bf.TransitionCounts.from_transitions(*np.transpose(TREE)))
 
 
-@pytest.mark.parametrize("size", [2, 9])
+@pytest.mark.parametrize("size", [2, 6, 9])
 def test_propagation_is_exact_on_a_tree(size):
     rng, graph, width = np.random.default_rng(size), tree_graph(), padded(size)
-    affinities, priors = rng.uniform(0.2, 3, (2, size, size)), rng.dirichlet(np.ones(size), 4)
+    guess, priors = rng.uniform(0.2, 3, (2, size, size)), rng.dirichlet(np.ones(size), 4)
+    affinities = flow.affinities(guess)
     labellings = np.array(list(itertools.product(range(size), repeat=4)))
     weights = priors[np.arange(4), labellings].prod(axis=1)
     for x, a, y, count in TREE:
@@ -34,33 +39,43 @@ def test_propagation_is_exact_on_a_tree(size):
     def pad(rows, fill):
         return np.pad(rows, ((0, 0), (0, width - size)), constant_values=fill).astype(np.float32)
 
-    beliefs, cavities = pad(np.full((4, size), 1 / size), 0), pad(np.full((4, size), 1 / size), 0)
-    tables = pad(np.log(priors), -1e30), flow.as_table(affinities, affinities, 1)
-    diagonal = pad(affinities.diagonal(axis1=1, axis2=2), 1)
+    run = graph.propagator(pad(np.full((4, size), 1 / size), 0), guess)
+    run.n_transitions = 1e10  # Beside so many the field vanishes, which leaves the tree alone.
     for _ in range(6):
-        sums = np.zeros((3, width)), np.zeros((2, size, width))
-        recent = tuple(np.zeros(part.shape, np.float32) for part in sums)
-        scratch = tuple(np.zeros((rows, width), np.float32) for rows in (4, 3, 3))
-        # Beside this many transitions the field vanishes, which leaves the tree alone.
-        evidence, change = kernels.propagate(
-            *(graph.edges, graph.slots, graph.free, np.arange(4), *tables, diagonal),
-            *(beliefs, cavities, sums, recent, scratch, graph.visits, 1e15),
-        )
+        found, evidence, _ = run.sweep(guess, np.arange(4), pad(np.log(priors), -1e30))
     marginals = [np.bincount(column, chances) for column in labellings.T]
-    np.testing.assert_allclose(beliefs[:, :size], marginals, atol=1e-5)
-    np.testing.assert_allclose(
-        sums[1][..., :size].transpose(0, 2, 1) * affinities, flows, atol=1e-5
-    )
-    assert evidence == pytest.approx(np.log(weights.sum()), abs=1e-4)
-    assert change < 1e-4
+    np.testing.assert_allclose(run.beliefs[:, :size], marginals, atol=1e-5)
+    np.testing.assert_allclose(found, flows, atol=1e-5)
+    assert evidence - 1e10 == pytest.approx(np.log(weights.sum()), abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [3, 20])
+def test_the_mass_follows_the_beliefs_through_hubs_and_several_calls(size, monkeypatch):
+    monkeypatch.setattr(beliefs, "SUMMED_ENDS", 500)
+    model = bf.generators.dirichlet_mdp(300, 3, 2, zipf=1.2, random_state=0)
+    graph = Graph(bf.TransitionCounts.from_episodes(model.simulate(200, 21, random_state=0)))
+    labels = starts.at_random(graph, size, np.random.default_rng(0))
+    start, priors = sure_of(graph, labels, size), fit_prior(graph, take_census(graph, labels, size))
+    run, flows = graph.propagator(start.beliefs, start.flows), start.flows
+    for _ in range(5):
+        flows = run.sweep(flows, graph.classes, priors.table).flows
+    sources, actions, targets, counts = entries_of(graph.counts)
+    wanted = np.zeros(run.mass.shape)
+    np.add.at(wanted, actions, counts[:, None] * run.beliefs[sources])
+    wanted[-1] = counts @ run.beliefs[targets]
+    assert len(run.spans) > 1
+    assert graph.visits.max() ** 2 > 4 * graph.n_transitions
+    np.testing.assert_allclose(run.mass + run.sums[1].reshape(wanted.shape), wanted, atol=1e-2)
+    assert flows.sum() == pytest.approx(graph.n_transitions, rel=1e-4)
 
 
 def test_probe_follows_the_linear_recursion():
     rng, graph = np.random.default_rng(0), tree_graph()
     couplings, cavities = (rng.uniform(-1, 1, (rows, 8)).astype(np.float32) for rows in (2, 4))
     edges = list(zip(*entries_of(graph.counts), strict=True))
-    heard, wanted, mean = cavities.copy(), np.zeros((4, 8)), np.zeros(8)
-    for context in range(4):
+    layout, slots = graph.layout, [2, 0, 3, 1]  # The busiest contexts' edges come first.
+    heard, wanted, mean = cavities[slots], np.zeros((4, 8)), np.zeros(8)
+    for context in layout.ends[0]:
         own = [(e, a, w) for e, (x, a, y, w) in enumerate(edges) if context in (x, y) and x != y]
         field = sum(w * couplings[a] * (heard[e] - mean) for e, a, w in own)
         for e, a, _ in own:
@@ -68,7 +83,7 @@ def test_probe_follows_the_linear_recursion():
         wanted[context] = field.clip(-1, 1)
         mean = mean + wanted[context] * graph.visits[context] / 10
     leanings, found = np.zeros((4, 8), np.float32), np.zeros(8, np.float32)
-    kernels.probe(graph.edges, graph.slots, graph.free, couplings, leanings, cavities, found, 5.0)
+    kernels.probe(layout.ends, (0, 4), np.tile(couplings, (2, 1)), leanings, cavities, found, 5.0)
     np.testing.assert_allclose(leanings, wanted, atol=1e-5)
     np.testing.assert_allclose(found, mean, atol=1e-5)
 

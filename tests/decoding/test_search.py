@@ -163,7 +163,10 @@ def test_beliefs_that_never_settle_earn_no_evidence_in_noise():
     graph = Graph(bf.TransitionCounts.from_episodes(bf.Episodes.from_arrays(contexts)))
     for _ in range(12):
         start = starts.at_random(graph, 3, rng), 3, starts.random_flows(graph, 3, rng)
-        assert propagation.propagate(graph, *start, max_sweeps=40).evidence < 0
+        assert (
+            propagation.propagate(graph, propagation.sure_of(graph, *start), max_sweeps=40).evidence
+            < 0
+        )
 
 
 @pytest.mark.parametrize("n_states", [4, "auto"])

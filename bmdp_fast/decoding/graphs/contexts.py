@@ -1,9 +1,11 @@
 """What the decoder knows of each context, whichever way the transitions are held."""
 
 import math
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import scipy.sparse as sp
 
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast.tables.ids import terminal_codes
@@ -67,6 +69,18 @@ class Contexts:
         self.classes = np.where(movable, free_classes(arrivals, self.first), self.first)
         self.classes[self.terminal] = np.arange(self.first)
         self.n_classes = int(self.classes.max()) + 1
+
+    @cached_property
+    def members(self) -> sp.csc_array:
+        """The matrix [class, context] that sums rows by their class."""
+        n = self.n_contexts
+        return sp.csc_array((np.ones(n, np.float32), self.classes, np.arange(n + 1)))
+
+    @cached_property
+    def branching(self) -> float:
+        """The mean number of other transitions at the free end of a random one."""
+        visits = self.visits[self.free].astype(np.float64)
+        return max(float(visits @ visits) / max(visits.sum(), 1) - 1, 1)
 
     @property
     def max_states(self) -> int:

@@ -36,6 +36,8 @@ def count_endings(
     graph: Contexts, map_shards: Callable[..., list[Any]], marked: Entries, dead: Ints
 ) -> Endings | None:
     """Return the endings that are `marked` or that reach the `dead` codes, or None for none."""
+    if not len(marked.counts) and not len(dead):
+        return None
     marked, dead = (
         marked.take(~np.isin(marked.targets, graph.terminal)),
         np.setdiff1d(dead, graph.terminal),

@@ -19,7 +19,7 @@ SMALL_COUNTS = 32  # Whole counts below this are looked up, since lgamma is slow
 
 def gain(flows: Floats) -> float:
     """Return the profile log-likelihood."""
-    return kernels.gain(np.ascontiguousarray(flows), flows.sum(axis=(0, 1)))
+    return kernels.gain(np.ascontiguousarray(flows))
 
 
 def arrival_shares(flows: Floats) -> Floats:
@@ -44,9 +44,8 @@ def marginal_gain(flows: Floats) -> tuple[float, float]:
 
     Each row of p has a Dirichlet prior centred on the arrival shares.
     """
-    flows, shares = np.ascontiguousarray(flows), arrival_shares(flows)
-    known = np.empty((SMALL_COUNTS, len(shares)))
-    return kernels.best_marginal_gain(flows, shares, STRENGTHS, known)
+    shares, known = np.empty(flows.shape[2]), np.empty((SMALL_COUNTS, flows.shape[2]))
+    return kernels.best_marginal_gain(np.ascontiguousarray(flows), shares, STRENGTHS, known)
 
 
 def as_table(leaving: Floats, arriving: Floats, fill: float, dtype: type = np.float32) -> Floats:

@@ -1,23 +1,21 @@
 """Transitions that are held in this process, and the sweeps that read them."""
 
-import itertools
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bmdp_fast._kernels import propagation, sweeps
+from bmdp_fast._kernels import sweeps
 from bmdp_fast._kernels.counting import Edges
 from bmdp_fast._kernels.types import Array, Floats, Ints
 from bmdp_fast._kernels.vectors import padded
-from bmdp_fast._support.frozen import read_only
 from bmdp_fast._support.threads import thread_map, threads_for
 from bmdp_fast.data.counts import TransitionCounts, edges_of
 from bmdp_fast.data.edges import frozen_edges, reverse_edges
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.decoding.graphs import flows as flow
-from bmdp_fast.decoding.graphs.beliefs import Propagator, Sweep
+from bmdp_fast.decoding.graphs.beliefs import EdgePropagator, Layout, Propagator, row_spans
 from bmdp_fast.decoding.graphs.contexts import Contexts
 from bmdp_fast.decoding.graphs.local_search import Advance, Climber, exact_tables, score_table
 from bmdp_fast.decoding.graphs.solution import Labelling, Solution, assess
@@ -79,16 +77,16 @@ class Graph(Contexts):
         """Return a local search that starts from `labels`."""
         return Ascent(self, labels, size, n_jobs)
 
-    def propagator(self, labels: Ints, size: int) -> Propagator:
-        """Return belief propagation that starts sure of `labels`."""
-        return EdgePropagator(self, labels, size)
+    def propagator(self, beliefs: Floats, flows: Floats) -> Propagator:
+        """Return belief propagation that starts from `beliefs`, whose expected flows are given."""
+        return EdgePropagator(self, self.layout, beliefs, flows.shape[1])
 
     def propagation_memory(self, size: int) -> int:
         """Return the bytes that belief propagation takes."""
         if self.n_edges >= 2**31:
             return 2**63
         rows = self.n_edges + 2 * self.n_contexts + int(self.degrees.max())
-        return 4 * padded(size) * rows + 16 * self.n_edges
+        return 4 * padded(size) * rows + 30 * self.n_edges
 
     def run(self, function: Callable[..., Result], advance: Advance, *arguments: Any) -> Result:
         """Call ``function(graph, advance, *arguments)`` where the transitions lie: here."""
@@ -120,7 +118,7 @@ class Graph(Contexts):
         return np.split(contexts, cuts[cuts > 0])
 
     def flows(self, labels: Ints, size: int, n_jobs: int | None = 1) -> Floats:
-        spans = _spans(self.edges[0][0], self._step(size))
+        spans = row_spans(self.edges[0][0], self._step(size))
         calls = [(self.edges[0], 0, *span, labels) for span in spans]
         return self._tally(sweeps.count_blocks, calls, size, n_jobs)
 
@@ -146,14 +144,13 @@ class Graph(Contexts):
             kernel(*arguments, counts)
             return counts
 
-        counts = np.sum(thread_map(count, calls, n_jobs), axis=0)
+        counts = reduce(np.add, thread_map(count, calls, n_jobs))
         return np.ascontiguousarray(counts.transpose(1, 0, 2), dtype=np.float64)
 
     @cached_property
-    def slots(self) -> Ints:
-        """Each arriving entry's position among the leaving ones."""
-        positions = read_only(np.arange(self.n_edges, dtype=np.int32))
-        return reverse_edges((*self.edges[0][:3], positions), 1)[3]
+    def layout(self) -> Layout:
+        """The edges as belief propagation reads them."""
+        return Layout(self, self.edges)
 
 
 class Ascent(Climber):
@@ -197,54 +194,6 @@ class Ascent(Climber):
         return assess(self.graph, found, n_jobs=self.n_jobs)
 
 
-class EdgePropagator(Propagator):
-    """Belief propagation with a message on each edge, in which contexts take turns."""
-
-    def __init__(self, graph: Graph, labels: Ints, size: int) -> None:
-        super().__init__(graph, labels, size)
-        n_actions, width = graph.n_actions, padded(size)
-        self.graph, self.cavities = graph, self.beliefs[later_ends(graph)]
-        shape = self.mass.shape
-        self.recent = np.zeros(shape, np.float32), np.zeros((n_actions, size, width), np.float32)
-        messages = np.empty((graph.degrees.max(), width), np.float32)
-        self.scratch = messages, np.empty(shape, np.float32), np.empty((3, width), np.float32)
-        self.pieces = graph.pieces(np.flatnonzero(graph.visits), 2**28 // (width * max(width, 32)))
-
-    def sweep(self, affinities: Floats, classes: Ints, log_priors: Floats) -> Sweep:
-        graph, size, total = self.graph, affinities.shape[1], self.graph.n_transitions
-        table, pairs = flow.as_table(affinities, affinities, 1), np.zeros(self.recent[1].shape)
-        diagonal = np.ones((graph.n_actions, padded(size)), np.float32)
-        diagonal[:, :size] = affinities.diagonal(axis1=1, axis2=2)
-        bethe, change = 0.0, 0.0
-        for piece in self.pieces:
-            part, moved = propagation.propagate(
-                graph.edges,
-                graph.slots,
-                piece,
-                classes,
-                log_priors,
-                table,
-                diagonal,
-                self.beliefs,
-                self.cavities,
-                (self.mass, pairs),
-                self.recent,
-                self.scratch,
-                graph.visits,
-                float(total),
-            )
-            bethe, change = bethe + part, change + moved / (2 * total)
-        flows = pairs[:, :, :size].transpose(0, 2, 1) * affinities
-        return Sweep(flows, bethe + total - self.expected(affinities), change)
-
-
-def later_ends(graph: Graph) -> Ints:
-    """Return the end of each edge that a sweep visits last, whose cavity its slot must hold."""
-    indptr, targets, _, _ = graph.edges[0]
-    sources = np.repeat(np.arange(graph.n_contexts, dtype=np.int32), np.diff(indptr))
-    return np.maximum(sources, targets, out=sources)
-
-
 def best_states(
     graph: Graph,
     pieces: list[Ints],
@@ -285,14 +234,8 @@ def row_sums(
     calls = [
         (side, origin, *span, *out)
         for side, out in zip(edges, outputs, strict=True)
-        for span in _spans(side[0], SUMMED_EDGES)
+        for span in row_spans(side[0], SUMMED_EDGES)
     ]
     threads = threads_for(n_jobs, len(edges[0][1]), SUMMED_EDGES // 2)
     thread_map(lambda arguments: sweeps.sum_rows(*arguments), calls, threads)
     return departures, arrivals, repeats
-
-
-def _spans(indptr: Ints, step: int) -> list[tuple[int, int]]:
-    """Cut rows into ranges of about `step` edges."""
-    cuts = np.searchsorted(indptr, range(step, indptr[-1], step)).tolist()
-    return list(itertools.pairwise([0, *cuts, len(indptr) - 1]))

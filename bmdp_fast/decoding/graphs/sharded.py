@@ -383,9 +383,9 @@ class ShardedGraph(Contexts):
         """Return a local search that starts from `labels`."""
         return ShardedAscent(self, labels, size, n_jobs)
 
-    def propagator(self, labels: Ints, size: int) -> Propagator:
-        """Return belief propagation that starts sure of `labels`."""
-        return ShardedPropagator(self, labels, size)
+    def propagator(self, beliefs: Floats, flows: Floats) -> Propagator:
+        """Return belief propagation that starts from `beliefs`, whose expected flows are given."""
+        return ShardedPropagator(self, beliefs, flows)
 
     def propagation_memory(self, size: int) -> int:
         """Return the bytes that belief propagation takes here: the old beliefs and the new."""
@@ -492,17 +492,19 @@ class ShardedAscent(Climber):
 class ShardedPropagator(Propagator):
     """Belief propagation in which a sweep sends the shards every belief, and all move at once."""
 
-    def __init__(self, graph: ShardedGraph, labels: Ints, size: int) -> None:
-        super().__init__(graph, labels, size)
-        self.graph, self.step, self.bethe = graph, STEP, -np.inf
+    def __init__(self, graph: ShardedGraph, beliefs: Floats, flows: Floats) -> None:
+        self.graph, self.beliefs, self.step, self.bethe = graph, beliefs, STEP, -np.inf
+        self.mass = flow.tables(flows, np.float64)[1]
 
-    def sweep(self, affinities: Floats, classes: Ints, log_priors: Floats) -> Sweep:
+    def sweep(self, flows: Floats, classes: Ints, log_priors: Floats) -> Sweep:
         # The shards work out their contexts' classes, which saves sending them.
-        graph, size, total = self.graph, affinities.shape[1], self.n_transitions
-        table, expected = flow.as_table(affinities, affinities, 1), self.expected(affinities)
+        graph, size, total = self.graph, flows.shape[1], self.graph.n_transitions
+        affinities = flow.affinities(flows)
+        table = flow.as_table(affinities, affinities, 1)
         field, shares = np.zeros(self.mass.shape), self.mass[:, :size] / total
         field[:-1, :size] = affinities @ shares[-1]
         field[-1, :size] = np.einsum("as,ast->t", shares[:-1], affinities)
+        expected = float(field[-1] @ self.mass[-1])
         parts = graph.shards.map(
             updated_beliefs, self.beliefs, table, field, log_priors, graph.first, self.step
         )

@@ -10,7 +10,9 @@ S. Chib, "Marginal likelihood from the Gibbs output", Journal of the American St
 Association 90(432), 1995.
 """
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +91,7 @@ def take_census(graph: Contexts, labels: Ints, size: int) -> Floats:
 
 def share_cost(graph: Contexts) -> float:
     """Return the nats that it costs to state one more state's share of the contexts."""
-    return float(np.log(len(graph.free)) / 2)
+    return math.log(len(graph.free)) / 2
 
 
 def fit_prior(graph: Contexts, census: Floats) -> LabelPrior:
@@ -98,15 +100,18 @@ def fit_prior(graph: Contexts, census: Floats) -> LabelPrior:
     The shares are shrunk towards those of all contexts, as far as the classes look alike.
     """
     first, size = graph.first, census.shape[1]
-    free = census[None, first + 1 :, first:]
-    gain, strength = flow.marginal_gain(free)
-    logs = np.log(flow.smoothed(free, strength)[0])
-    overall = np.log(flow.arrival_shares(free))
+    free = census[first + 1 :, first:]
+    gain, strength = flow.marginal_gain(free[None])
+    totals = free.sum(axis=0)
+    # The contexts in no transition come first, and get the overall shares.
+    rows = census[first:, first:] + (totals + 0.5) * (strength / (totals.sum() + len(totals) / 2))
+    rows[0] = totals + 0.5
+    logs = np.log(rows / rows.sum(axis=1, keepdims=True))
     table = np.full((graph.n_classes, padded(size)), IMPOSSIBLE, np.float32)
-    table[np.arange(first), np.arange(first)] = 0
-    table[first, first:size], table[first + 1 :, first:size] = overall, logs
-    marginal = gain + free.sum(axis=(0, 1)) @ overall - (size - first - 1) * share_cost(graph)
-    return LabelPrior(table, float(marginal), float(np.sum(free * logs)), strength)
+    np.fill_diagonal(table[:first], 0)
+    table[first:, first:size] = logs
+    marginal = gain + totals @ logs[0] - (size - first - 1) * share_cost(graph)
+    return LabelPrior(table, float(marginal), float(np.vdot(free, logs[1:])), strength)
 
 
 def edge_error(graph: Contexts, posteriors: Floats, labels: Ints) -> float:
@@ -132,7 +137,7 @@ def assess(
         normalise(posteriors, contexts, graph.classes, table, labels, posteriors, part)
         return part
 
-    confusion = np.sum(thread_map(confused, spans(len(graph.free), NORMALISED), n_jobs), axis=0)
+    confusion = reduce(np.add, thread_map(confused, spans(len(graph.free), NORMALISED), n_jobs))
     evidence, error = hard_evidence(flows, prior, confusion), edge_error(graph, posteriors, labels)
     return Solution(labels, posteriors, flows, evidence, error, n_iter, converged, confusion)
 

@@ -27,6 +27,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bmdp_fast._kernels.propagation import FEW
 from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast._kernels.vectors import WIDTH, padded
 from bmdp_fast.decoding.graphs import flows as flow
@@ -53,7 +54,8 @@ SPARE_CLIMBED, SPARE_PROPAGATED = 64, 4
 ROUGH_CLIMB, ROUGH_PROPAGATION = 12, 50  # Sweeps of a proposal, which need only show what to merge.
 # Rounds in a row that may fail, on a large log and on a small one, where they are cheap. Faint
 # structure needs five, for the two opening starts, the probe and two guesses.
-CLIMBING_PATIENCE, PROPAGATING_PATIENCE = (1, 12), (5, 10)
+CLIMBING_PATIENCE, PROPAGATING_PATIENCE, FAINT_PATIENCE = (1, 12), (2, 10), (6, 8)
+SCANT = 16  # With no more `branching`, climbing from random labels mostly fits noise.
 PATIENT_WORK = 4e6  # Edges times states that failed rounds may take: some hundredths of a second.
 CONFIRMATION = 3  # Failed rounds that one counts for if it finds the best solution again.
 RESTARTS = 4  # With so many, a label that all keep survives another seed nine times in ten.
@@ -100,10 +102,13 @@ class Search:
         self.one_state = one_state(graph, budget.n_threads)
         self.candidates, self.at_peak = Candidates(self.one_state), False
         self.best, self.settled, self.features = self.one_state, False, features
-        self._opening = [self._from_random, self._from_spectrum]
+        self._opening = [(self._from_random, FIRST_STATES), (self._from_spectrum, FIRST_STATES)]
+        size = self._size(self.best, FEW)
+        if graph.in_memory and size <= graph.first + WIDTH and self._can_propagate(size):
+            self._opening.insert(int(graph.branching > SCANT), (self._from_noise, FEW))
         guesses = [(self._from_guess, n_states) for n_states in GUESSED_STATES]
         if features is not None:
-            self._opening.insert(1, self._from_features)
+            self._opening.insert(int(graph.branching > SCANT), (self._from_features, FIRST_STATES))
             guesses = [(self._from_features, n_states) for n_states in GUESSED_STATES] + guesses
         self._faint = itertools.cycle([(self._from_probe, 2), *guesses])
         self._lean = itertools.cycle([self._annealed_guess, self._annealed_vectors])
@@ -129,7 +134,8 @@ class Search:
             margin = MIN_EVIDENCE + MIN_GAIN * (best.evidence - self.one_state.evidence)
             # Where hard labels cannot show the peak, a second way to the same evidence must do.
             confirmed = gain < margin if self.uncertain(best) else self.at_peak
-            confirmed = confirmed and gain > -margin
+            again = gain < margin and best.propagated and same_grouping(self.graph, before, found)
+            confirmed = (confirmed or again) and gain > -margin
             if gain > margin or not self.settled:
                 spare = proposal.size > best.size and proposal.evidence < best.evidence + margin
                 self.settled = (
@@ -228,7 +234,7 @@ class Search:
                 break
             size = min(found.size - 1, self.most)
             groups = agglomerate(found.flows, first, size - first).groups(size)
-            smaller = self._propagate(groups[found.labels], size)
+            smaller = self._continue(propagation.pooled_start(found, groups))
             if found.size <= self.most and smaller.evidence < found.evidence:
                 break
             found = smaller
@@ -249,7 +255,8 @@ class Search:
     def _fresh(self, best: Solution) -> Solution:
         """Propose the next start that suits the data, and owes nothing to the best solution."""
         if self._opening:
-            return self._opening.pop(0)(self._size(best, FIRST_STATES))
+            start, n_states = self._opening.pop(0)
+            return start(self._size(best, n_states))
         if not self.uncertain(best):
             return self._from_random(self._size(best, FIRST_STATES))
         start, n_states = next(self._faint)
@@ -267,6 +274,11 @@ class Search:
     def _from_random(self, size: int) -> Solution:
         size = self._widened(size, SPARE_CLIMBED)
         return self._climb(starts.at_random(self.graph, size, self.rng), size, rough=True)
+
+    def _from_noise(self, size: int) -> Solution:
+        if not self.uncertain(self.best) or not self._can_propagate(size):
+            return self._fresh(self.best)
+        return self._propagate(starts.at_random(self.graph, size, self.rng), size)
 
     def _from_spectrum(self, size: int) -> Solution:
         graph, budget, n_states = self.graph, self.budget, size - self.graph.first
@@ -330,7 +342,8 @@ class Search:
         """Return how many rounds in a row may fail."""
         work = self._work(best)
         if self.uncertain(best):
-            rounds = np.clip(PATIENT_WORK / (work * padded(best.size)), *PROPAGATING_PATIENCE)
+            limits = PROPAGATING_PATIENCE if self.structured(best) else FAINT_PATIENCE
+            rounds = np.clip(PATIENT_WORK / (work * padded(best.size)), *limits)
         elif self.least == self.most:
             rounds = np.clip(PATIENT_WORK / work, *CLIMBING_PATIENCE)
         else:
@@ -362,11 +375,12 @@ class Search:
     def _propagate(
         self, labels: Ints, size: int, guess: Floats | None = None, *, max_sweeps: int = 0
     ) -> Solution:
+        return self._continue(propagation.sure_of(self.graph, labels, size, guess), max_sweeps)
+
+    def _continue(self, start: propagation.Start, max_sweeps: int = 0) -> Solution:
         found = propagation.propagate(
             self.graph,
-            labels,
-            size,
-            guess,
+            start,
             features=self.features,
             max_sweeps=max_sweeps or self._allowed(propagation.MAX_SWEEPS),
             advance=self.budget.advance,

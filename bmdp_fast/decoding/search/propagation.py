@@ -11,10 +11,12 @@ D. M. Chickering and D. Heckerman, "Efficient approximations for the marginal li
 networks with hidden variables", Machine Learning 29, 1997.
 """
 
+from typing import NamedTuple
+
 import numpy as np
-import scipy.sparse as sp
 
 from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.vectors import padded
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs.local_search import SETTLED, Advance, silent
 from bmdp_fast.decoding.graphs.sharded import AnyGraph
@@ -25,46 +27,71 @@ MAX_SWEEPS = 300  # A guard against beliefs that neither settle nor stall. Reach
 TOLERANCE = 5e-4  # Mean change of a belief in one sweep.
 WINDOW = 10  # Sweeps over which the evidence must rise.
 CREEP = 0.01  # Nats per parameter that it gains in a window just by fitting noise.
-PRIOR_SWEEPS = 4  # Between fits of the prior, which changes slowly and is dear on small graphs.
+# A fit of the prior costs about as much as a sweep over so many edges, and the regression on
+# features as much as four sweeps. It is repeated at those intervals, but at least once a window.
+PRIOR_EDGES, REGRESSION_SWEEPS = 10_000, 4
 SWING = 4  # Sweeps that cover the cycles into which beliefs can fall.
 
 
 def _has_stalled(history: list[float], n_parameters: int) -> bool:
     """Tell whether the evidence is level, or has long been wandering below its peak."""
     tolerance = max(CREEP * n_parameters, SETTLED * history[-1])
-    if len(history) >= WINDOW and np.ptp(history[-WINDOW:]) < tolerance:
+    if len(history) >= WINDOW and max(history[-WINDOW:]) - min(history[-WINDOW:]) < tolerance:
         return True
     # The first sweeps inherit the overconfidence of hard labels.
     earlier = history[WINDOW : -3 * WINDOW]
     return bool(earlier) and max(history[-3 * WINDOW :]) < max(earlier) + tolerance
 
 
+class Start(NamedTuple):
+    """Beliefs [context, padded state], their expected flows, and perhaps a `guess` at other flows.
+
+    A guess is held still at first, while the beliefs come into line with it.
+    """
+
+    beliefs: Floats
+    flows: Floats
+    guess: Floats | None = None
+
+
+def sure_of(graph: AnyGraph, labels: Ints, size: int, guess: Floats | None = None) -> Start:
+    """Return the start whose beliefs are sure of `labels`."""
+    beliefs = np.eye(size, padded(size), dtype=np.float32).take(labels, axis=0)
+    return Start(beliefs, graph.flows(labels, size), guess)
+
+
+def pooled_start(found: Solution, groups: Ints) -> Start:
+    """Return the start that continues a propagated solution, with its states merged into groups."""
+    size = int(groups.max()) + 1
+    members = np.eye(size, padded(size), dtype=np.float32)[groups]
+    flows = members[:, :size].T @ found.flows @ members[:, :size]
+    return Start(found.posteriors[:, : found.size] @ members, flows)
+
+
 def propagate(
     graph: AnyGraph,
-    labels: Ints,
-    size: int,
-    guess: Floats | None = None,
+    start: Start,
     *,
     features: ContextFeatures | None = None,
     max_sweeps: int = MAX_SWEEPS,
     advance: Advance = silent,
 ) -> Solution:
-    """Run from beliefs that are sure of `labels`, and from their flows or a `guess` at them.
+    """Run from a start, whose beliefs are overwritten.
 
-    A guess is held still at first, while the beliefs come into line with it. With `features`, each
-    context's prior is tilted by a regression on them, which is fitted to the beliefs.
+    With `features`, each context's prior is tilted by a regression on them, which is fitted to the
+    beliefs.
     """
-    run = graph.propagator(labels, size)
-    flows, held = (run.start, 0) if guess is None else (guess, WINDOW)
-    members = sp.csc_array(
-        (np.ones(graph.n_contexts, np.float32), graph.classes, np.arange(graph.n_contexts + 1))
-    )
+    run, size = graph.propagator(start.beliefs, start.flows), start.flows.shape[1]
+    flows, held = (start.flows, 0) if start.guess is None else (start.guess, WINDOW)
     regression = None if features is None else StateRegression(features, graph, size)
+    interval = max(
+        min(PRIOR_EDGES // graph.n_edges + 1, WINDOW), REGRESSION_SWEEPS * bool(features)
+    )
     history: list[float] = []
-    converged = False
+    converged = still = False
     while len(history) < max_sweeps and not converged:
-        if fresh_prior := len(history) % PRIOR_SWEEPS == 0:
-            prior = fit_prior(graph, (members @ run.beliefs)[:, :size].astype(np.float64))
+        if fresh_prior := len(history) % interval == 0 or still:
+            prior = fit_prior(graph, (graph.members @ run.beliefs)[:, :size].astype(np.float64))
             classes, log_priors = graph.classes, prior.table
             if regression is not None:
                 regression.update(run.beliefs, prior.table)
@@ -72,14 +99,14 @@ def propagate(
                     np.arange(graph.n_contexts),
                     regression.log_priors(prior.table),
                 )
-        found, bethe, change = run.sweep(flow.affinities(flows), classes, log_priors)
+        found, bethe, change = run.sweep(flows, classes, log_priors)
         advance(1)
         history.append(bethe - (regression.charge if regression else 0))
         if len(history) > held:
             flows = found
         if len(history) > held + 1:
-            still = fresh_prior and change < TOLERANCE
-            converged = still or _has_stalled(history[held:], flows.size)
+            still = change < TOLERANCE
+            converged = (still and fresh_prior) or _has_stalled(history[held:], flows.size)
 
     beliefs, total = run.beliefs, graph.n_transitions
     # The Bethe estimate holds at a fixed point. Beliefs that still swing can overstate it, by an

@@ -15,7 +15,7 @@ from bmdp_fast._support.seeds import draw_seed
 from bmdp_fast.decoding.graphs import flows as flow
 from bmdp_fast.decoding.graphs import sharded
 from bmdp_fast.decoding.graphs.contexts import Contexts
-from bmdp_fast.decoding.graphs.graph import Graph, later_ends
+from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.graphs.local_search import Advance
 from bmdp_fast.decoding.graphs.sharded import AnyGraph, stages
 from bmdp_fast.decoding.search.clustering import cluster
@@ -66,35 +66,25 @@ def probe(graph: Graph, n_rounds: int, rng: np.random.Generator) -> Floats:
     it and which swap it. Linearised, eight guesses cost less than one full run. Each is scaled so
     that noise neither grows nor fades, which lets only true structure grow.
     """
-    visits = graph.visits[graph.free].astype(np.float64)
-    branching = max(np.square(visits).sum() / visits.sum() - 1, 1)
     usage = np.bincount(graph.edges[0][2], graph.edges[0][3], graph.n_actions) / graph.n_transitions
-    pieces, ends = graph.pieces(graph.free, 2**24), later_ends(graph)
+    layout, total = graph.layout, float(graph.n_transitions)
+    spans = layout.spans(2**24)
     best = np.zeros((graph.n_contexts, 0), np.float32)
     # Random guesses suit structure spread over the actions, and single actions the opposite.
     alone = np.argsort(-usage, kind="stable")[: min(np.count_nonzero(usage), 4 * n_rounds)]
     singles = np.arange(graph.n_actions)[:, None] == np.resize(alone, padded(2 * len(alone)) // 2)
     n_random = 4 * n_rounds * (len(alone) > 1)
     guesses = np.hstack([rng.standard_normal((graph.n_actions, n_random)), singles])
-    guesses = np.clip(guesses / np.sqrt(branching * (usage @ np.square(guesses))), -0.9, 0.9)
+    guesses = np.clip(guesses / np.sqrt(graph.branching * (usage @ np.square(guesses))), -0.9, 0.9)
     for four in np.hsplit(guesses, guesses.shape[1] // 4):
-        couplings = np.ascontiguousarray(np.hstack([four, -four]), dtype=np.float32)
+        couplings = np.ascontiguousarray(np.block([[four, -four], [four, -four]]), dtype=np.float32)
         leanings = np.zeros((graph.n_contexts, WIDTH), np.float32)
         leanings[graph.free] = 0.1 * rng.standard_normal((len(graph.free), WIDTH), np.float32)
-        cavities = leanings[ends]
+        cavities = leanings.take(layout.later, axis=0)
         mean = np.average(leanings, axis=0, weights=graph.visits).astype(np.float32)
         for _ in range(PROBE_SWEEPS):
-            for piece in pieces:
-                kernels.probe(
-                    graph.edges,
-                    graph.slots,
-                    piece,
-                    couplings,
-                    leanings,
-                    cavities,
-                    mean,
-                    float(graph.n_transitions),
-                )
+            for span in spans:
+                kernels.probe(layout.ends, span, couplings, leanings, cavities, mean, total)
         best = np.hstack([best, leanings - mean])
         best = best[:, np.argsort(-np.einsum("xl,xl->l", best, best), kind="stable")[:WIDTH]]
     return best
