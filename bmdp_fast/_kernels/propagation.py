@@ -35,14 +35,15 @@ from bmdp_fast._kernels.vectors import (
 # each end of an edge its channel, its count, its slot, and its role.
 Ends = tuple[Ints, Floats, Ints, Ints, Floats, Ints, Ints]
 # Flat tables [action + 1, state]: the expected departures, with the arrivals as one more row; the
-# float32 changes not yet added to them; their shares of all transitions; and the field. Then float32
-# sums [channel, neighbour's state, state] of cavities, which times the affinities are flows.
+# float32 changes not yet added to them; their shares of all transitions; and the field. Last come
+# float32 sums of cavities [channel, neighbour's state, state]. Times the affinities they are flows.
 Sums = tuple[Floats, Floats, Floats, Floats, Floats]
 # The rows of a table that are taken at a time, its rows for each channel, and its width.
 Shape = tuple[int, int, int]
 
 EARLIER, LATER, LOOP, IDLE = range(4)  # Roles. A self-loop acts at one end, and the other is idle.
 FLOOR = -30.0  # Least log-belief: products of two beliefs stay clear of slow, subnormal floats.
+SURE = 1e-10  # With less belief in any other state, no one message can matter to a context.
 UNHEARD = 1e-6  # Eight states that each have less of a cavity are left out of its message.
 FEW = WIDTH // 2  # Up to so many states, a table has only half the rows.
 LOOK_AHEAD = 32  # Ends whose slots, scattered in memory, are sent for early.
@@ -131,6 +132,40 @@ def _lift_hub(
 
 
 @lean_inline
+def _hold(
+    ends: Ends,
+    index: int,
+    state: int,
+    table: Floats,
+    beliefs: Floats,
+    cavities: Floats,
+    pairs: Floats,
+    norms: Floats,
+    origin: int,
+) -> None:
+    """Do a sweep's sums for a context that stays sure of `state`, and needs no other's message."""
+    order, _, starts, channels, weights, slots, roles = ends
+    n_actions, width, own = len(table) // 2, table.shape[2], order[index] * table.shape[2]
+    for end in range(starts[index], starts[index + 1]):
+        channel, slot = signed(channels[end]), signed(slots[end]) * width
+        if roles[end] >= LOOP:
+            within = table[channel, state, state] if roles[end] == LOOP else np.float32(1)
+            norms[end - origin] = within * within
+            pairs[channel, state, state] += weights[end] * (roles[end] == LOOP) / within
+            continue
+        # The table from the other end has a row where ours has a column.
+        mirror = channel + (n_actions if channel < n_actions else -n_actions)
+        row, heard = (mirror * width + state) * width, splat(0)
+        for lane in range(0, width, WIDTH):
+            heard = heard + load(cavities, slot + lane) * load(table, row + lane)
+        norms[end - origin] = message = total(heard)
+        share = splat(weights[end] * (roles[end] == LATER) / message)
+        for lane in range(0, width, WIDTH):
+            store(pairs, row + lane, load(pairs, row + lane) + share * load(cavities, slot + lane))
+            store(cavities, slot + lane, load(beliefs, own + lane))
+
+
+@lean_inline
 def _sweep(
     ends: Ends,
     span: tuple[int, int],
@@ -139,6 +174,7 @@ def _sweep(
     table: Floats,
     beliefs: Floats,
     cavities: Floats,
+    sure: Ints,
     sums: Sums,
     scratch: tuple[Floats, Floats, Floats],
     n_transitions: float,
@@ -151,6 +187,10 @@ def _sweep(
     evidence, change, pending, last = 0.0, 0.0, n_transitions, unsigned(len(slots) - 1)
     for index in range(span[0], span[1]):
         context, begin, stop = order[index], starts[index], starts[index + 1]
+        if width > WIDTH and sure[index] >= 0:
+            _hold(ends, index, signed(sure[index]), table, beliefs, cavities, pairs, norms, origin)
+            evidence += log_priors[classes[context], sure[index]]
+            continue
         for lane in range(0, width, WIDTH):
             store(work, lane, load(log_priors, classes[unsigned(context)] * width + lane))
             store(work, width + lane, splat(0))
@@ -206,6 +246,12 @@ def _sweep(
             )
         evidence = evidence + peak + total(charge + log(weight) * splat(1 / WIDTH))
         change += total(moved) * visits[index]
+        if width > WIDTH:
+            doubt = splat(0)
+            for lane in range(0, width, WIDTH):
+                doubt = maximum(doubt, load(work, lane) * (splat(1) - load(work, lane)))
+            for state in range(width if largest(doubt) < SURE and largest(moved) < SURE else 0):
+                sure[index] = state if work[0, state] == 1 else sure[index]
 
         for end in range(begin, stop):
             at, own = unsigned(end), (end - begin) * width
@@ -250,6 +296,7 @@ def propagate(
     table: Floats,
     beliefs: Floats,
     cavities: Floats,
+    sure: Ints,
     sums: Sums,
     scratch: tuple[Floats, Floats, Floats],
     n_transitions: float,
@@ -259,16 +306,19 @@ def propagate(
 
     Context x has the prior ``log_priors[classes[x]]``. Return the span's part of the Bethe evidence
     and of the change in beliefs, and the number of transitions that all the beliefs now predict.
+
+    With more than eight states, a context that stays certain has its state noted in `sure`, by its
+    place in the order. It is then held there, at a tenth of the cost, until that is reset to -1.
     """
-    state = ends, span, classes, log_priors, table, beliefs, cavities, sums, scratch, n_transitions
+    state = ends, span, classes, log_priors, table, beliefs, cavities, sure, sums, scratch
     _, n_rows, width = table.shape
     # With a constant shape, the loops over states are compiled away.
     if n_rows == FEW:
-        evidence, change = _sweep(*state, (FEW, FEW, WIDTH))
+        evidence, change = _sweep(*state, n_transitions, (FEW, FEW, WIDTH))
     elif n_rows == WIDTH:
-        evidence, change = _sweep(*state, (WIDTH, WIDTH, WIDTH))
+        evidence, change = _sweep(*state, n_transitions, (WIDTH, WIDTH, WIDTH))
     else:
-        evidence, change = _sweep(*state, (WIDTH, width, width))
+        evidence, change = _sweep(*state, n_transitions, (WIDTH, width, width))
     weights, norms, origin = ends[4], scratch[1], ends[2][span[0]]
     n_ends = ends[2][span[1]] - origin
     store(norms, n_ends, splat(1))

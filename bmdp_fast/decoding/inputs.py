@@ -50,7 +50,7 @@ def _table(X: Any) -> Table | None:
     if not isinstance(frame := as_pandas(X), pd.DataFrame):
         return None
     try:
-        return memory_table(frame, COUNTING.schema)
+        return memory_table(frame, COUNTING.spec)
     except MatrixError:
         return None
 

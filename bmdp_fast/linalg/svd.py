@@ -222,8 +222,8 @@ def _verified(
 def _steps_to_show(ratio: float, side: int) -> int | None:
     """Return the Lanczos steps that show an eigenvalue `ratio` times all others, or None if many.
 
-    They raise its part of a random start as a Chebyshev polynomial does. That part is 1 / sqrt(side),
-    and less than a thousandth of this only once in a thousand starts.
+    They raise its part of a random start as a Chebyshev polynomial does. That part is about
+    1 / sqrt(side), and less than a thousandth of this only once in a thousand starts.
     """
     n_steps = 2 + math.acosh(1000 * math.sqrt(side)) / math.acosh(max(2 * float(ratio) - 1, 1.01))
     return int(n_steps) if n_steps < min(MAX_SEARCH_STEPS, side) else None

@@ -100,3 +100,19 @@ def test_normalise_is_a_softmax():
     np.add.at(surprise, (labels, wanted.argsort()[:, -2]), -np.log(wanted.max(axis=1).clip(0.5)))
     np.testing.assert_allclose(confusion, surprise, atol=1e-4)
     assert confusion.sum() == pytest.approx(surprise.sum(), rel=1e-4)
+
+
+def test_holding_the_sure_contexts_changes_no_sum(monkeypatch):
+    model = bf.generators.dirichlet_mdp(150, 10, 2, concentration=0.3, zipf=1, random_state=0)
+    graph = Graph(bf.TransitionCounts.from_episodes(model.simulate(200, 21, random_state=0)))
+    labels, results = graph.labels(model.decoding[graph.free]), []
+    priors = fit_prior(graph, take_census(graph, labels, 10)).table
+    for interval in (1, 100):
+        monkeypatch.setattr(beliefs, "HELD_SWEEPS", interval)
+        start = sure_of(graph, labels, 10)
+        run = graph.propagator(start.beliefs, start.flows)
+        results.append([run.sweep(start.flows, graph.classes, priors) for _ in range(8)][-1])
+    assert 0.1 < np.mean(run.sure >= 0) < 0.9
+    assert graph.n_repeats
+    np.testing.assert_allclose(results[0].flows, results[1].flows, atol=1e-2)
+    assert results[0].bethe == pytest.approx(results[1].bethe, abs=1e-2)

@@ -1,6 +1,5 @@
 import pickle
 import tracemalloc
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -88,12 +87,15 @@ def test_unseen_and_unknown_contexts_are_minus_one_with_a_usable_model():
 def test_terminal_contexts_get_absorbing_states_numbered_last(method, n_states, n_episodes):
     model = bf.BlockMDP(MODEL.transitions, MODEL.decoding, terminal_contexts=[3, 5])
     decoder = Decoder(n_states, method=method, random_state=0)
-    decoder.fit(model.simulate(n_episodes, 11, random_state=0))
-    assert decoder.n_states_ == 6
-    assert decoder.predict([3, 5]).tolist() == [4, 5]
-    assert (decoder.model_.transitions[:, [4, 5], [4, 5]] == 1).all()
-    np.testing.assert_array_equal(decoder.posteriors_[:, 4:].sum(axis=0), 1)
-    assert error(model.decoding, decoder.labels_) < (0.1 if method == "auto" else 0.35)
+    errors = []
+    for seed in range(3):
+        decoder.fit(model.simulate(n_episodes, 11, random_state=seed))
+        assert decoder.n_states_ == 6
+        assert decoder.predict([3, 5]).tolist() == [4, 5]
+        assert (decoder.model_.transitions[:, [4, 5], [4, 5]] == 1).all()
+        np.testing.assert_array_equal(decoder.posteriors_[:, 4:].sum(axis=0), 1)
+        errors.append(error(model.decoding, decoder.labels_))
+    assert np.mean(errors) < (0.1 if method == "auto" else 0.35)
 
 
 def test_disconnected_groups_become_states():
@@ -110,11 +112,12 @@ def test_counts_past_32_bits_decode():
     assert error(MODEL.decoding, decoder.labels_) == 0
 
 
-def test_a_long_cycle_takes_memory_in_proportion(fitted):
+@pytest.mark.filterwarnings("ignore::bmdp_fast.NoStructureWarning")
+def test_a_long_cycle_takes_memory_in_proportion():
+    Decoder(2, random_state=0).fit([np.arange(100)])  # Compiling is slow while memory is traced.
     log = bf.Episodes.from_arrays(np.r_[np.arange(100_000), 0])
     tracemalloc.start()
-    with warnings.catch_warnings(action="ignore"):
-        decoder = Decoder(2, effort=0.1, random_state=0).fit(log)
+    decoder = Decoder(2, effort=0.1, random_state=0).fit(log)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1000 * 100_000

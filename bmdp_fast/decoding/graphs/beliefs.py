@@ -15,6 +15,7 @@ from bmdp_fast.data.edges import reverse_edges
 from bmdp_fast.decoding.graphs.contexts import Contexts
 
 SUMMED_ENDS = 2**16  # In one call of the kernel, whose sums are float32.
+HELD_SWEEPS = 6  # A context that is sure of its state is looked at again this often.
 
 
 class Sweep(NamedTuple):
@@ -101,18 +102,24 @@ class EdgePropagator(Propagator):
         table += 1
         beliefs.take(layout.later, axis=0, out=self.cavities.reshape(-1, width), mode="clip")
         self.beliefs, self.table, self.shares = beliefs, table.reshape(shape), np.empty(size)
+        self.sure, self.n_sweeps = np.empty(len(starts) - 1, np.int16), 0
         self.mass = np.zeros((n_actions + 1, width))
         kernels.add_mass(self.ends, beliefs, self.mass)
         self.sums = self.mass.ravel(), recent, shares, field, pairs.reshape(shape)
         self.scratch = messages, np.empty(n_ends + WIDTH, np.float32), work.reshape(3, width)
 
     def sweep(self, flows: Floats, classes: Ints, log_priors: Floats) -> Sweep:
+        if self.n_sweeps % HELD_SWEEPS == 0:
+            self.sure[:] = -1
+        self.n_sweeps += 1
         kernels.fill_affinities(flows, self.shares, self.table)
         total, found = self.n_transitions, np.zeros(flows.shape)
-        state = self.table, self.beliefs, self.cavities, self.sums, self.scratch, total, found
+        state = self.table, self.beliefs, self.cavities, self.sure, self.sums, self.scratch, total
         bethe, change, expected = 0.0, 0.0, 0.0
         for span in self.spans:
-            part, moved, expected = kernels.propagate(self.ends, span, classes, log_priors, *state)
+            part, moved, expected = kernels.propagate(
+                self.ends, span, classes, log_priors, *state, found
+            )
             bethe, change = bethe + part, change + moved
         return Sweep(found, bethe + total - expected, change / (2 * total))
 

@@ -106,10 +106,12 @@ class Search:
         size = self._size(self.best, FEW)
         if graph.in_memory and size <= graph.first + WIDTH and self._can_propagate(size):
             self._opening.insert(int(graph.branching > SCANT), (self._from_noise, FEW))
-        guesses = [(self._from_guess, n_states) for n_states in GUESSED_STATES]
+        # Between two states, one probe is worth dozens of guesses.
+        guessed = GUESSED_STATES if most > graph.first + 2 else (2,)
+        guesses = [(self._from_guess, n_states) for n_states in guessed]
         if features is not None:
             self._opening.insert(int(graph.branching > SCANT), (self._from_features, FIRST_STATES))
-            guesses = [(self._from_features, n_states) for n_states in GUESSED_STATES] + guesses
+            guesses = [(self._from_features, n_states) for n_states in guessed] + guesses
         self._faint = itertools.cycle([(self._from_probe, 2), *guesses])
         self._lean = itertools.cycle([self._annealed_guess, self._annealed_vectors])
 
@@ -340,14 +342,17 @@ class Search:
 
     def _patience(self, best: Solution) -> int:
         """Return how many rounds in a row may fail."""
-        work = self._work(best)
-        if self.uncertain(best):
-            limits = PROPAGATING_PATIENCE if self.structured(best) else FAINT_PATIENCE
-            rounds = np.clip(PATIENT_WORK / (work * padded(best.size)), *limits)
-        elif self.least == self.most:
-            rounds = np.clip(PATIENT_WORK / work, *CLIMBING_PATIENCE)
+        work, choosing = self._work(best), self.least < self.most
+        if not self.structured(best):
+            least, most = FAINT_PATIENCE
+        elif self.uncertain(best):
+            least, most = PROPAGATING_PATIENCE
         else:
-            rounds = CLIMBING_PATIENCE[0]  # A state more makes up for a poor grouping.
+            least, most = CLIMBING_PATIENCE
+        if choosing and self.structured(best):  # A state more makes up for a poor grouping.
+            least, most = 1, most if self.uncertain(best) else 1
+        work *= padded(best.size) if self.uncertain(best) else 1
+        rounds = min(max(PATIENT_WORK / work, least), most)
         return math.ceil(self.budget.effort * rounds)
 
     def _work(self, found: Solution) -> int:

@@ -35,9 +35,11 @@ SWING = 4  # Sweeps that cover the cycles into which beliefs can fall.
 
 def _has_stalled(history: list[float], n_parameters: int) -> bool:
     """Tell whether the evidence is level, or has long been wandering below its peak."""
-    tolerance = max(CREEP * n_parameters, SETTLED * history[-1])
-    if len(history) >= WINDOW and max(history[-WINDOW:]) - min(history[-WINDOW:]) < tolerance:
-        return True
+    slight = SETTLED * history[-1]
+    tolerance = max(CREEP * n_parameters, slight)
+    for window, most in ((SWING, slight), (WINDOW, tolerance)):
+        if len(history) >= window and max(history[-window:]) - min(history[-window:]) < most:
+            return True
     # The first sweeps inherit the overconfidence of hard labels.
     earlier = history[WINDOW : -3 * WINDOW]
     return bool(earlier) and max(history[-3 * WINDOW :]) < max(earlier) + tolerance
