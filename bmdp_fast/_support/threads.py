@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ from bmdp_fast._support.arguments import check_integer
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_HELPER = threading.local()  # In a thread of `thread_map`, the event that says its caller gave up.
 
 
 def count_threads(n_jobs: int | None) -> int:
@@ -39,7 +41,7 @@ def threads_for(n_jobs: int | None, work: int, least: int) -> int:
 def thread_map(
     function: Callable[[Item], Result], items: Iterable[Item], n_jobs: int | None
 ) -> list[Result]:
-    """Apply `function` to the items in order. Keep each call short: Ctrl-C waits for it.
+    """Apply `function` to the items in order. Ctrl-C waits for a `stop_if_cancelled`.
 
     The threads live for one call, so none is inherited by a forked child. The caller is one of
     them, and each takes its next item itself: joblib's polling, and even a future an item, cost
@@ -62,12 +64,22 @@ def thread_map(
         finally:
             waiting.clear()  # After an error or Ctrl-C, the other threads stop too.
 
-    with ThreadPoolExecutor(n_threads - 1) as pool:
-        helpers = [pool.submit(work) for _ in range(n_threads - 1)]
-        work()
-    for helper in helpers:
-        helper.result()
+    cancelled = threading.Event()
+    with ThreadPoolExecutor(n_threads - 1, "", setattr, (_HELPER, "cancelled", cancelled)) as pool:
+        try:
+            helpers = [pool.submit(work) for _ in range(n_threads - 1)]
+            work()
+            for helper in helpers:
+                helper.result()
+        finally:
+            cancelled.set()
     return [results[index] for index in range(len(items))]
+
+
+def stop_if_cancelled() -> None:
+    """End a long call in a thread of `thread_map`, if its caller has met an error or Ctrl-C."""
+    if hasattr(_HELPER, "cancelled") and _HELPER.cancelled.is_set():
+        raise CancelledError
 
 
 def spans(size: int, step: int) -> list[tuple[int, int]]:

@@ -35,16 +35,20 @@ class TupleEncoder(NamedTuple):
         return np.where(known[codes] == asked, codes, -1)
 
 
-def fit_tuples(log: Trajectories) -> TupleEncoder | None:
-    """Return the codes of a log's rows, if nearly all of them recur."""
+def rows_recur(log: Trajectories) -> bool:
+    """Tell whether nearly all of a log's rows occur more than once."""
     rows = log.observations
     if rows.ndim != 2 or rows.shape[1] > MAX_COLUMNS:
-        return None
+        return False
     # An episode that ends may repeat its last row, which is no recurrence.
-    acting = np.delete(np.arange(len(rows)), log.offsets[1:] - 1)
-    keys, codes = np.unique(_as_keys(_plain(rows)), return_inverse=True)
-    if np.count_nonzero(np.bincount(codes[acting]) == 1) > MAX_UNKNOWN * len(acting):
-        return None
+    acting = np.delete(rows, log.offsets[1:] - 1, axis=0)
+    counts = np.unique(_as_keys(_plain(acting)), return_counts=True)[1]
+    return bool(np.count_nonzero(counts == 1) <= MAX_UNKNOWN * len(acting))
+
+
+def distinct_rows(log: Trajectories) -> TupleEncoder:
+    """Return the codes of a log's rows."""
+    keys = np.unique(_as_keys(_plain(log.observations)))
     return TupleEncoder(keys.view(np.float64).reshape(len(keys), -1), log.schema)
 
 

@@ -53,7 +53,7 @@ class FeatureModel:
             liked = np.sum(chances * (actions == favourites[:, None]), axis=1)
             taken = np.sum(chances * (actions == logged[:, None]), axis=1)
             choices = Choices(favourites, favourites == logged, taken, liked)
-            habits = self._habits[rows, logged], self._habits[rows, favourites]
+            habits = self.habits[rows, logged], self.habits[rows, favourites]
         else:
             near = np.mean(np.square(logged - actions[:, 0]), axis=1) <= NEAR**2
             choices = Choices(held.actions, near, near * 1.0, np.ones(len(near)))
@@ -159,7 +159,7 @@ class FeatureModel:
         return means + np.nan_to_num(rewards - means) * stands_for, stands_for
 
     @cached_property
-    def _habits(self) -> Floats:
+    def habits(self) -> Floats:
         """The behaviour's chances [held-out decision, action], from the other folds."""
         decisions, steps, n_actions = self.decisions, self.steps, self.decisions.n_actions
         found = np.full((len(decisions.rows), n_actions), 1 / n_actions, np.float32)

@@ -12,8 +12,9 @@ from itertools import compress
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Floats, Ints
+from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast._support.seeds import draw_seed
+from bmdp_fast._support.threads import thread_map
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.steps import first_contexts
 from bmdp_fast.data.trajectories import Trajectories
@@ -26,8 +27,9 @@ from bmdp_fast.evaluation.features import FeatureModel
 from bmdp_fast.evaluation.tables import TableModel
 from bmdp_fast.evaluation.transitions import Transitions
 from bmdp_fast.evaluation.valuation import TaskModel
+from bmdp_fast.models.smoothed_mdp import SmoothedMDP
 from bmdp_fast.planning.bellman import PATIENCE
-from bmdp_fast.planning.fits import Task, fit_task
+from bmdp_fast.planning.fits import Fit, Task, fit_task
 from bmdp_fast.planning.objective import effective_discount
 from bmdp_fast.planning.plans import Assessment
 from bmdp_fast.planning.rewards import return_range, shrunk_means
@@ -40,6 +42,7 @@ class Judge:
     ----------
     decoder : optional
         For a log of ids, one that was fitted to it already, which saves the judge that work.
+    n_jobs : the threads among which the folds of a log of ids are shared.
 
     Attributes
     ----------
@@ -56,11 +59,12 @@ class Judge:
         *,
         test_size: float = TEST_SIZE,
         decoder: LatentStateDecoder | None = None,
+        n_jobs: int | None = 1,
     ) -> None:
         effective = effective_discount(horizon, discount)
         self.decisions = Decisions(log, horizon, effective, rng, test_size)
         self.n_folds, self.task = self.decisions.n_folds, Task(horizon, discount)
-        self._decoder, self._seed = decoder, draw_seed(rng)
+        self._decoder, self._seed, self._n_jobs = decoder, draw_seed(rng), n_jobs
 
     @property
     def folds(self) -> Ints:
@@ -85,21 +89,45 @@ class Judge:
             self.decisions, self._model, self.task.discount, policies, final, baseline, n_compared
         )
 
+    def prepare(self) -> None:
+        """Fit the models that serve every policy, as a thread may while others learn policies."""
+        model = self._model
+        if isinstance(model, FeatureModel) and self.decisions.doses is None:
+            _ = model.habits
+        if estimators.earned(self.decisions, np.zeros(len(self.decisions.rows))) is None:
+            _ = model.behaviour
+
+    @cached_property
+    def transitions(self) -> Transitions:
+        """The model of a log of ids, which a learner may share."""
+        decisions, log = self.decisions, self.decisions.log
+        assert isinstance(log, Episodes)
+        if (decoder := self._decoder) is None:
+            # Where every episode is one step, there are no dynamics to find states in.
+            n_states = 1 if decisions.lasting == 1 else "auto"
+            fit_states(decoder := LatentStateDecoder(n_states, random_state=self._seed), log)
+        return Transitions(log, decisions.steps, first_contexts(log), decoder)
+
+    @cached_property
+    def fold_transitions(self) -> list[tuple[SmoothedMDP, Floats | None]]:
+        """That model without each fold, and the states' posteriors if it decoded any."""
+        steps, folds, whole = self.decisions.steps, self.decisions.step_folds, self.transitions
+        return thread_map(
+            lambda fold: whole.without(steps.take(folds == fold)), range(self.n_folds), self._n_jobs
+        )
+
     @cached_property
     def _model(self) -> TaskModel:
         decisions, log, steps = self.decisions, self.decisions.log, self.decisions.steps
         if isinstance(log, Trajectories):
             return FeatureModel(decisions, log)
-        if (decoder := self._decoder) is None:
-            # Where every episode is one step, there are no dynamics to find states in.
-            n_states = 1 if decisions.lasting == 1 else "auto"
-            fit_states(decoder := LatentStateDecoder(n_states, random_state=self._seed), log)
-        transitions, fits = Transitions(log, steps, first_contexts(log), decoder), []
-        for fold in range(self.n_folds):
-            held = decisions.step_folds == fold
-            model, train = transitions.without(steps.take(held))[0], steps.take(~held)
-            fits.append(fit_task(model, train, self.task, shrunk_means))
-        whole = fit_task(transitions.whole, steps, self.task, shrunk_means)
+
+        def fit(model: SmoothedMDP, wanted: Bools) -> Fit:
+            return fit_task(model, steps.take(wanted), self.task, shrunk_means)
+
+        folds = enumerate(self.fold_transitions)
+        fits = [fit(model, decisions.step_folds != fold) for fold, (model, _) in folds]
+        whole = fit_task(self.transitions.whole, steps, self.task, shrunk_means)
         return TableModel(decisions, whole, fits, return_range(steps))
 
 

@@ -10,9 +10,11 @@ from bmdp_fast.data.labelled import Labelled
 from bmdp_fast.data.steps import Steps
 from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.decoding.warm import relabel
-from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth
-from bmdp_fast.models.smoothing import Weights
+from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts, smooth, states_of
+from bmdp_fast.models.smoothing import Pooled, Weights
 from bmdp_fast.planning.behaviour import split_by_actions
+
+N_TUNING = 25_000  # Distinct transitions that choose the weights. Each fold pays for them again.
 
 
 class Transitions:
@@ -48,11 +50,9 @@ class Transitions:
         return self._model(table, labels, whole.weights), posteriors
 
     def _model(self, table: sp.csr_array, labels: Ints, weights: Weights | None) -> SmoothedMDP:
-        model = smooth(self.ids, table, labels, self.initial, weights)
-        labels = split_by_actions(pooled_counts(model)) if self.decoded else model.decoding
-        if labels.max() == model.decoding.max():
-            return model
-        return smooth(self.ids, table, labels, self.initial, weights)
+        if self.decoded:
+            labels = split_by_actions(Pooled(table, states_of(self.ids, labels)))
+        return smooth(self.ids, table, labels, self.initial, weights, n_tuning=N_TUNING)
 
     def _moves(self, table: sp.csr_array) -> TransitionCounts:
         """Return the transitions of a table between two contexts. Staying put tells no state."""

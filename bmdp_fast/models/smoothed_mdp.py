@@ -184,6 +184,17 @@ class SmoothedMDP(Labelled):
         return f"SmoothedMDP({self.n_contexts} contexts, {self.n_actions} actions, {weights})"
 
 
+def states_of(ids: Labelled, labels: Ints) -> Ints:
+    """Number the states, with one for the unlabelled contexts and one for each terminal one."""
+    terminal = terminals_of(ids)
+    size = int(labels.max()) + 1
+    states = np.where(labels < 0, size, labels)
+    states[terminal] = size + 1 + np.arange(len(terminal))
+    decoding = np.unique(states, return_inverse=True)[1].astype(np.int32)
+    check_cells(len(decoding), ids.n_actions, int(decoding.max()) + 1)
+    return decoding
+
+
 def smooth(
     ids: Labelled,
     table: sp.csr_array,
@@ -195,12 +206,7 @@ def smooth(
     n_tuning: int = MAX_TUNING,
 ) -> SmoothedMDP:
     """Build the model of a `Steps.table`, learning the weights unless they are given."""
-    terminal = terminals_of(ids)
-    size = int(labels.max()) + 1
-    states = np.where(labels < 0, size, labels)
-    states[terminal] = size + 1 + np.arange(len(terminal))
-    decoding = np.unique(states, return_inverse=True)[1].astype(np.int32)
-    check_cells(len(decoding), ids.n_actions, int(decoding.max()) + 1)
+    decoding = states_of(ids, labels)
     pooled = Pooled(table, decoding, n_tuning)
     if weights is None:
         weights, misfit = learn_weights(pooled)

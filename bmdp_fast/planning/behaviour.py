@@ -6,7 +6,7 @@ from scipy.special import gammaln, xlogy
 from bmdp_fast._kernels.types import Bools, Floats, Ints
 from bmdp_fast.data.steps import Steps, tally
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
-from bmdp_fast.models.smoothing import Pooled, indicator
+from bmdp_fast.models.smoothing import Pooled
 
 STRENGTHS = 4.0 ** np.arange(-5, 8)  # Imaginary observations in a prior; the best is taken.
 MAX_TUNING = 100_000  # Cells that choose a strength.
@@ -89,10 +89,12 @@ def _two_habits(tries: Floats) -> Bools | None:
     excess = tries - expected
     side = excess[:, np.sum(excess**2 / (expected + 1), axis=0).argmax()] > 0
     for _ in range(SPLIT_ROUNDS):
-        counts = np.stack([~side @ tries, side @ tries]) + 0.5
+        counts, size, before = np.array([~side, side]) @ tries + 0.5, np.count_nonzero(side), side
         logs = np.log(counts / counts.sum(axis=1, keepdims=True))
-        side = tries @ (logs[1] - logs[0]) > np.log((np.sum(~side) + 0.5) / (side.sum() + 0.5))
-    counts, prior = np.stack([~side @ tries, side @ tries]), np.full(tries.shape[1], 0.5)
+        side = tries @ (logs[1] - logs[0]) > np.log((len(side) - size + 0.5) / (size + 0.5))
+        if (side == before).all():
+            break
+    counts, prior = np.array([~side, side]) @ tries, np.full(tries.shape[1], 0.5)
     if not counts.any(axis=1).all() or counts[0].argmax() == counts[1].argmax():
         return None
     naming = _evidence(np.bincount(side) * 1.0, np.ones(2))
@@ -105,7 +107,14 @@ def _shown_alike(pooled: Pooled, members: Ints, side: Bools) -> bool:
     tries = pooled.tries[members]
     favourites = [np.argmax(~side @ tries), np.argmax(side @ tries)]
     cells = (members[:, None] * tries.shape[1] + favourites).ravel()
-    flows = (indicator((2 * side[:, None] + [0, 1]).ravel(), 4).T @ pooled.lifted[cells]).toarray()
+    # These rows are too few to repay SciPy's indexing.
+    lifted, width = pooled.lifted, pooled.lifted.shape[1]
+    sizes = lifted.indptr[cells + 1] - lifted.indptr[cells]
+    entries = np.arange(sizes.sum()) + np.repeat(lifted.indptr[cells + 1] - sizes.cumsum(), sizes)
+    places = (
+        np.repeat((2 * side[:, None] + [0, 1]).ravel() * width, sizes) + lifted.indices[entries]
+    )
+    flows = np.bincount(places, lifted.data[entries], 4 * width).reshape(4, width)
     if flows.sum(axis=1).min() < MIN_TRIALS:
         return False
     flows = flows[:, flows.any(axis=0)]

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Array, Floats
+from bmdp_fast._kernels.types import Array, Floats, Ints
+from bmdp_fast._support.threads import stop_if_cancelled
 from bmdp_fast.models.smoothed_mdp import pooled_counts
 from bmdp_fast.planning.bellman import Optimum, evaluate, optimise, step_decisions, total_rewards
 from bmdp_fast.planning.fits import Fit
@@ -30,8 +31,11 @@ class Caution(NamedTuple):
     usual_only: bool = False
 
 
-def cautious_plan(fit: Fit, caution: Caution) -> Optimum:
-    """Return the policy that is best once every action is marked down."""
+def cautious_plan(fit: Fit, caution: Caution, like: Ints | None = None) -> Optimum:
+    """Return the policy that is best once every action is marked down.
+
+    The policy of a `like` fit saves half of the work. It bears only on the size of the markdowns.
+    """
     dynamics, objective = fit.dynamics, fit.objective
     rewards, available = objective.at()
     support, behaviour = fit.support, fit.behaviour
@@ -47,6 +51,7 @@ def cautious_plan(fit: Fit, caution: Caution) -> Optimum:
     unbacked, deviations = np.maximum(1 - support, 0), _Deviations(fit)
 
     def costs(values: Floats) -> Floats:
+        stop_if_cancelled()
         later = objective.discount * dynamics.expect(values)
         spread = deviations(objective.discount * values, later)
         charge = unbacked * np.maximum(rewards + later - values.min(), 0)
@@ -55,8 +60,8 @@ def cautious_plan(fit: Fit, caution: Caution) -> Optimum:
     if objective.horizon is not None:
         return optimise(dynamics, objective, lambda values: fixed + costs(values))
     # The costs depend on the values: first on the behaviour's, then on those of the first plan.
-    stage: Array = fit.behaviour
-    for _ in range(2):
+    stage: Array = fit.behaviour if like is None else like
+    for _ in range(2 if like is None else 1):
         values = evaluate(dynamics, objective, stage[None])
         found = optimise(dynamics, objective, fixed + _settled(fit, stage, values, costs), values)
         stage = found.policy

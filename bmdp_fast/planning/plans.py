@@ -297,11 +297,11 @@ class Plan(Frozen):
         return f"Plan({len(self.context_ids)} contexts, {criterion}, value {self.value:.6g})"
 
 
-def idles(plan: Plan) -> bool:
-    """Tell whether a policy fails to end some episodes that it should end."""
+def idles(plan: Plan, most: float = MAX_ENDLESS) -> bool:
+    """Tell whether a policy fails to end over the share `most` of episodes that it should end."""
     # Going on for ever is the aim of some tasks, and then every context is worth something.
     terminal = terminal_codes(plan.context_ids, plan.terminal_contexts)
-    return (plan.endless_share or 0) > MAX_ENDLESS and bool(
+    return (plan.endless_share or 0) > most and bool(
         plan.discount == 1 or np.delete(plan.values, terminal).min() <= 0
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from bmdp_fast._kernels.trees import Nodes, add_leaves, find_leaves
 from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
-from bmdp_fast._support.threads import spans
+from bmdp_fast._support.threads import spans, stop_if_cancelled
 
 PATIENCE = 5  # Rounds without a gain on the held-out rows, after which boosting stops.
 BATCH = 2**15  # Rows per call of a kernel, so that Ctrl-C gets a turn.
@@ -83,6 +83,7 @@ class Trees(NamedTuple):
         )
 
     def _checked(self, rows: Array) -> Floats:
+        stop_if_cancelled()
         if rows.shape[1:] != (self.n_columns,):
             raise ValueError(f"Each row must have {self.n_columns} columns, got {rows.shape[1:]}.")
         return np.require(rows, np.float64, ["C", "W"])
@@ -171,6 +172,7 @@ def _boost(
         booster.add_valid(dataset(held, reference=train, categorical_feature=codes), "held")
     least, kept = booster.eval_valid()[0][2] if stops else np.inf, 0
     for done in range(1, n_rounds + 1):
+        stop_if_cancelled()
         if booster.update() or done > kept + PATIENCE:
             break
         if not stops or (loss := booster.eval_valid()[0][2]) < least:

@@ -30,7 +30,7 @@ BAD_LUCK = 0.025  # The quantile of the logged returns that stands for an episod
 # A policy that departs by one nat at each of this many steps is charged for going wrong for sure.
 PATIENCE = 45
 TIE = 1e-4  # Of the largest reward: the least price, so that equal values go to the usual action.
-
+SLIP = 0.15  # Enough to keep a margin from failure. More would forgo goals that take many steps.
 RISK_ROWS = 2000  # At which departures are counted.
 
 Criterion = tuple[int | None, float]
@@ -130,7 +130,8 @@ def with_values(sample: Sample, criterion: Criterion, allowed: Allowed) -> tuple
     chances = floor.chances(rows if floor.view.is_table else columns)
     coded = floor.view.categorical
     coded = None if coded is None else np.pad(coded, (0, columns.shape[1] - len(coded)))
-    known = Rows(columns, coded, terms, chances, *floor.markdown(chances, allowed(rows)))
+    slip = SLIP * min(floor.markdown.pessimism, 1)
+    known = Rows(columns, coded, terms, chances, *floor.markdown(chances, allowed(rows)), slip)
     values, promise = fit_values(known, sample.steps, *criterion)
     return floor._replace(values=values), promise
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from bmdp_fast._support.threads import thread_map
 from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.planning.plans import Assessment
@@ -35,9 +36,14 @@ class Choice(NamedTuple):
     table: pd.DataFrame
 
 
-def choose(judge: Judge, candidates: Sequence[Candidate]) -> Choice:
+def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) -> Choice:
     """Return the candidate whose gain is best borne out. The floor comes first, and wins ties."""
-    found = [judge.assess(c.folds, final=c.final, n_compared=len(candidates)) for c in candidates]
+
+    def assess(each: Candidate) -> Assessment:
+        return judge.assess(each.folds, final=each.final, n_compared=len(candidates))
+
+    judge.prepare()
+    found = thread_map(assess, candidates, n_jobs)
     scores = [_borne_out(a, c.risk) for a, c in zip(found, candidates, strict=True)]
     best = int(np.argmax(scores))
     table = pd.DataFrame(

@@ -23,6 +23,7 @@ MIN_SHARE = 0.01  # Of the steps. A rule must cover this many, and set a few of 
 MAX_LEVELS = 16  # Of one column, the commonest, that a rule may name.
 MAX_SHUFFLED, SHUFFLED_ROWS = 24, 400  # Columns whose effect is measured, and rows for each.
 NEAR = 0.25  # Continuous actions agree within this many deviations of the logged ones.
+DIGITS = 4  # Of an amount in the report: enough for a fixed dose such as 12.25.
 SHOWN = 5  # Columns in the report.
 
 Act = Callable[[Array], Array]  # From rows of the table to actions.
@@ -60,9 +61,11 @@ class Explanation:
     def sentences(self) -> Iterator[tuple[str, str, str]]:
         """Yield each rule's condition, its action and the usual logged action, as text."""
         parts = (self.rules.filter(regex=f"^{name}").to_numpy() for name in ("action", "logged"))
-        for when, *actions in zip(self.rules.when, *parts, strict=True):
+        for when, changed, *actions in zip(
+            self.rules.when, self.rules.changed, *parts, strict=True
+        ):
             taken, logged = (", ".join(map(_text, action)) for action in actions)
-            yield when, taken, logged
+            yield when, taken, logged if changed >= MIN_SHARE else taken
 
     def _repr_mimebundle_(self, **_: object) -> Bundle:
         return bundle(str(self))
@@ -87,7 +90,9 @@ class Explanation:
 
 
 def _text(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float | np.floating) else str(value)
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    return np.format_float_positional(value, DIGITS, fractional=False, trim="-")
 
 
 class _Outcomes(NamedTuple):
@@ -107,7 +112,8 @@ class _Outcomes(NamedTuple):
     def usual(self, actions: Array) -> Array:
         """Return the commonest of some actions, or the mean of continuous ones."""
         if self.scales is not None:
-            return actions.mean(axis=0)
+            means = actions.mean(axis=0)
+            return means if actions.dtype.kind == "f" else np.rint(means).astype(actions.dtype)
         return np.array(pd.DataFrame(actions).value_counts().idxmax(), actions.dtype)
 
     def table(self, rules: list[tuple[str, Bools]]) -> pd.DataFrame:
@@ -246,8 +252,9 @@ def _describe(tests: list[_Test], columns: list[Column]) -> str:
         column, own = columns[at], [test for test in tests if test.column == at]
         passed, failed = ([t.bound for t in own if t.holds == side] for side in (True, False))
         if _has_levels(column):
-            if not passed and len(column.levels) in (0, 2) and not own[-1].missing:
-                passed = [1 - failed[0]]
+            left = set(range(len(column.levels) or 2)) - set(failed)
+            if not passed and len(left) == 1 and not own[-1].missing:
+                passed = list(left)
             names = [_cell(column, code) for code in passed or failed]
             denial = "" if passed else "not " if len(names) == 1 else "neither "
             parts.append(f"{column.name} is {denial}{' nor '.join(names)}")

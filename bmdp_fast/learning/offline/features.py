@@ -1,5 +1,7 @@
 """From features to a policy: learn the candidates with and without each fold, and choose."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +10,11 @@ from sklearn.base import clone
 from bmdp_fast._kernels.types import Array, Bools, Ints
 from bmdp_fast._support.progress import progress_bar
 from bmdp_fast._support.seeds import draw_seed
+from bmdp_fast._support.threads import thread_map
 from bmdp_fast.data.episodes import endings_of
 from bmdp_fast.data.trajectories import Trajectories, as_given, steps_only, with_contexts
 from bmdp_fast.encoding.temporal import MIN_TRANSITIONS, TemporalEncoder, fit_encoder
-from bmdp_fast.encoding.tuples import MAX_COLUMNS, fit_tuples
+from bmdp_fast.encoding.tuples import MAX_COLUMNS, distinct_rows, rows_recur
 from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.learning.offline import candidates, summaries
@@ -52,15 +55,13 @@ class _Learner:
         settings: Settings,
         rng: np.random.Generator,
     ) -> None:
-        self.criterion, self.settings, self.rng = criterion, settings, rng
+        self.criterion, self.settings = criterion, settings
         self.log, self.levels = settle_actions(given, rng)
-        self.shape, self.everything = (
-            np.shape(given.actions)[1:],
-            np.ones(given.n_transitions, bool),
-        )
-        self.tuples = fit_tuples(self.log) if encoder is None else None
+        self.shape = np.shape(given.actions)[1:]
+        self.everything = np.ones(given.n_transitions, bool)
+        self.tuples = encoder is None and rows_recur(self.log)
         self.shared = encoder is not None
-        self.encoder = encoder if encoder is not None else self._default_encoder()
+        self.encoder = encoder if encoder is not None else self._default_encoder(rng)
         self.function = available if callable(available) else None
         self.mask: Mask | None = None
         if available is not None and self.levels is None:
@@ -74,9 +75,9 @@ class _Learner:
         )
         self.plan_name = TUPLES if self.tuples else CODES if self.shared or hidden_states else None
 
-    def _default_encoder(self) -> TemporalEncoder:
+    def _default_encoder(self, rng: np.random.Generator) -> TemporalEncoder:
         """Fit kernels to measurements. Trees make more of counts, flags and categories."""
-        sample = sample_of(self.log, self.everything, self.rng)
+        sample = sample_of(self.log, self.everything, rng)
         table = sample.observations[:1000]
         measured = (
             table.ndim > 2
@@ -84,7 +85,7 @@ class _Learner:
             or (np.mean((table % 1 > 0).any(axis=0) & ~np.isnan(table).any(axis=0)) >= MEASURED)
         )
         features = "auto" if measured and not self.tuples else "linear"
-        encoder = TemporalEncoder(features=features, random_state=draw_seed(self.rng))
+        encoder = TemporalEncoder(features=features, random_state=draw_seed(rng))
         fit_encoder(encoder, sample)
         return encoder
 
@@ -97,9 +98,9 @@ class _Learner:
         flags = ask(self.function, as_given(self.log, rows), self.levels)
         return flags | ~flags.any(axis=1, keepdims=True)
 
-    def learn(self, wanted: Bools) -> _Lesson:
+    def learn(self, wanted: Bools, rng: np.random.Generator) -> _Lesson:
         """Learn every candidate from the `wanted` steps alone."""
-        log, encoder = sample_of(self.log, wanted, self.rng), self.encoder
+        log, encoder = sample_of(self.log, wanted, rng), self.encoder
         if not (self.shared or wanted.all() or log.n_transitions < MIN_TRANSITIONS):
             # The embedding has seen rewards, so it must not have seen those that judge it.
             encoder = clone(encoder).set_params(n_codes="auto" if self.plan_name == CODES else 1)
@@ -107,7 +108,7 @@ class _Learner:
                 encoder.set_params(features="linear")
             fit_encoder(encoder, log)
         sample = candidates.clone_behaviour(
-            log, encoder, self.levels, self._markdown(wanted), self.criterion, self.rng
+            log, encoder, self.levels, self._markdown(wanted), self.criterion, rng
         )
         if isinstance(amounts := sample.floor.actions, Quantities):
             amounts = amounts._replace(bounds=amounts.bounds.reshape(2, *self.shape))
@@ -117,8 +118,10 @@ class _Learner:
         if endings_of(steps_only(self.log)).all():
             actors[REWARDED] = candidates.with_rewarded_actions(sample)
         if self.plan_name is not None:
-            codes = self.tuples or encoder
-            planned = self._plan(take_steps(self.log, np.flatnonzero(wanted)), codes, sample.floor)
+            steps = take_steps(self.log, np.flatnonzero(wanted))
+            # A row that these steps lack gets no code, and so falls to the floor as in `act`.
+            codes = distinct_rows(steps) if self.tuples else encoder
+            planned = self._plan(steps, codes, sample.floor, rng)
             actors[self.plan_name] = candidates.with_plan(sample.floor, codes, planned.plan.policy)
         return _Lesson(actors, sample, promise, planned)
 
@@ -129,16 +132,18 @@ class _Learner:
             counts = np.bincount(self.log.actions[wanted], minlength=len(self.levels))
         return Markdown(pessimism, 0.0, penalty, counts < min_count, 0)
 
-    def _plan(self, log: Trajectories, codes: Encoder, floor: Actor) -> LearnedPolicy:
+    def _plan(
+        self, log: Trajectories, codes: Encoder, floor: Actor, rng: np.random.Generator
+    ) -> LearnedPolicy:
         coded, available = candidates.coded_log(log, codes, floor), None
         if (flags := self.allowed(log.observations)) is not None:
             available = np.zeros((coded.n_contexts, coded.n_actions), bool)
             np.logical_or.at(available, coded.contexts, flags)
             available |= ~available.any(axis=1, keepdims=True)
-        settings = self.settings._replace(test_size=0.0, progress=False, warns=False)
-        if codes is self.tuples and settings.n_states == "auto":
+        settings = self.settings._replace(test_size=0.0, progress=False, n_jobs=1, warns=False)
+        if self.tuples and settings.n_states == "auto":
             settings = settings._replace(n_states=1)  # Where rows are alike, fitted values win.
-        return learn_on_ids(coded, Task(*self.criterion, available), settings, self.rng)
+        return learn_on_ids(coded, Task(*self.criterion, available), settings, rng)
 
     def policy(self, actor: Actor) -> Policy:
         """Return an actor as the judge calls it."""
@@ -170,12 +175,15 @@ def learn_on_features(
     learner = _Learner(given, encoder, criterion, available, settings, rng)
     judge = Judge(learner.log, *criterion, rng, test_size=settings.test_size)
     refits, n_refits = learner.refits(judge)
-    lessons = []
-    with progress_bar(settings.progress, "Learning", total=n_refits + 1, unit="fit") as advance:
-        for wanted in (learner.everything, *(refits != k for k in range(n_refits))):
-            lessons.append(learner.learn(wanted))
-            advance(1)
-    whole, *others = lessons
+    parts = learner.everything, *(refits != k for k in range(n_refits))
+    jobs: list[Callable[[], _Lesson | None]] = [
+        partial(learner.learn, wanted, np.random.default_rng(draw_seed(rng))) for wanted in parts
+    ]
+    if n_refits:
+        jobs.insert(1, judge.prepare)  # The longest jobs come first, so that threads end together.
+    with progress_bar(settings.progress, "Learning", total=len(jobs), unit="fit") as advance:
+        done = thread_map(lambda job: (job(), advance(1))[0], jobs, settings.n_jobs)
+    whole, *others = (lesson for lesson in done if lesson is not None)
     name, choice = TUPLES if TUPLES in whole.actors else VALUES, None
     if others:
         entries = [
@@ -187,7 +195,7 @@ def learn_on_features(
             )
             for method, actor in whole.actors.items()
         ]
-        name = (choice := choose(judge, entries)).name
+        name = (choice := choose(judge, entries, settings.n_jobs)).name
     actor = whole.actors[name]
     promise = whole.promise if choice is None else choice.assessment.model_based
     learned = _result(learner, whole, name, promise)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Bools, Floats, Ints
+from bmdp_fast._kernels.types import Floats, Ints
 from bmdp_fast.completion.bounds import reward_bounds
 from bmdp_fast.completion.solver.cells import group_rewards
 from bmdp_fast.completion.solver.choice import fit_unweighted
@@ -12,9 +12,9 @@ from bmdp_fast.completion.solver.factors import Family
 from bmdp_fast.completion.solver.fitting import Settings
 from bmdp_fast.completion.uncertainty.gate import learn_gate, table_priors
 from bmdp_fast.data.episodes import Episodes
-from bmdp_fast.data.steps import Steps, first_contexts
+from bmdp_fast.data.steps import first_contexts
 from bmdp_fast.decoding.decoder import LatentStateDecoder
-from bmdp_fast.evaluation.transitions import Transitions
+from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.models.block_mdp import BlockMDP
 from bmdp_fast.planning.fits import Fit, Task, fit_task
 from bmdp_fast.planning.rewards import Shape
@@ -97,18 +97,23 @@ def block_model(decoder: LatentStateDecoder, log: Episodes) -> BlockMDP:
 
 
 class Fitter:
-    """The fit to all the steps of a log, and what it takes to fit again without some."""
+    """The fit to all the steps of a log, and what it takes to fit again without a fold.
 
-    def __init__(
-        self, log: Episodes, steps: Steps, decoder: LatentStateDecoder, task: Task, seed: int
-    ) -> None:
-        self.steps, self.task, self.tables = steps, task, reward_tables(decoder, seed)
-        self.transitions = Transitions(log, steps, first_contexts(log), decoder)
-        self.whole = fit_task(self.transitions.whole, steps, task, self.tables)
+    The transitions are the judge's, whose dearest part they are. The rewards are completed.
+    """
 
-    def without(self, held: Bools) -> Fit:
-        """Fit the steps that are not `held`, which only a few settings have then seen."""
-        model, features = self.transitions.without(self.steps.take(held))
-        tables = RewardTables(features, self.tables.seed, self.tables.n_jobs, self.tables)
-        train = self.steps.take(~held & ~np.isnan(self.steps.rewards))
-        return fit_task(model, train, self.task, tables)
+    def __init__(self, judge: Judge, decoder: LatentStateDecoder, task: Task, seed: int) -> None:
+        self.steps, self.task, self.tables = (
+            judge.decisions.steps,
+            task,
+            reward_tables(decoder, seed),
+        )
+        self.judge = judge
+        self.whole = fit_task(judge.transitions.whole, self.steps, task, self.tables)
+
+    def without(self, fold: int) -> Fit:
+        """Fit the steps outside a fold, which only a few settings have then seen."""
+        model, features = self.judge.fold_transitions[fold]
+        tables = RewardTables(features, self.tables.seed, 1, self.tables)
+        wanted = (self.judge.decisions.step_folds != fold) & ~np.isnan(self.steps.rewards)
+        return fit_task(model, self.steps.take(wanted), self.task, tables)

@@ -1,13 +1,14 @@
 """From a log of ids to a policy: decode the states, complete the rewards, plan, and choose."""
 
 import warnings
-from itertools import islice
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from bmdp_fast._kernels.types import Ints
+from bmdp_fast._kernels.types import Bools, Ints
 from bmdp_fast._support.seeds import draw_seed
+from bmdp_fast._support.threads import thread_map
 from bmdp_fast.data.episodes import Episodes, endings_of, ends_anywhere
 from bmdp_fast.data.splitting import split_pieces
 from bmdp_fast.data.steps import steps_of
@@ -21,18 +22,14 @@ from bmdp_fast.evaluation.policies import from_stages
 from bmdp_fast.learning.offline import summaries
 from bmdp_fast.learning.offline.choice import Candidate, choose
 from bmdp_fast.learning.offline.fitting import Fitter, block_model, reward_tables
-from bmdp_fast.learning.offline.learned import LearnedPolicy
+from bmdp_fast.learning.offline.learned import LearnedPolicy, fallback
 from bmdp_fast.models.dynamics import dynamics_of
 from bmdp_fast.models.smoothed_mdp import pooled_counts, smooth
 from bmdp_fast.models.smoothing import Weights
-from bmdp_fast.planning.fits import Task
+from bmdp_fast.planning.bellman import PATIENCE
+from bmdp_fast.planning.fits import Fit, Task
 from bmdp_fast.planning.pessimism import Caution, cautious_plan
-from bmdp_fast.planning.plans import (
-    Plan,
-    idles,
-    make_plan,
-    with_assessment,
-)
+from bmdp_fast.planning.plans import Plan, idles, make_plan, with_assessment
 from bmdp_fast.planning.rewards import fit_rewards
 from bmdp_fast.planning.support import Support
 
@@ -40,6 +37,7 @@ from bmdp_fast.planning.support import Support
 # give up most of the gain, or make it seem best to stay put.
 PLANS = {"cautious plan": 1.0, "bold plan": 1 / 4, "boldest plan": 1 / 16}
 USUAL = "plan on usual actions"
+LATE = 10  # Times the steps that the discount looks ahead. An ending then counts for nothing.
 BLOCKS_ALONE = Weights(np.inf, np.inf, np.inf, 1.0)
 
 
@@ -83,33 +81,47 @@ def _learn_smoothed(
     """Plan on the whole log with more and less caution, and again without each fold."""
     log = with_few_terminals(log)
     decoder, asked = _decode(log, settings, rng), settings.caution
-    judge = Judge(log, *task[:2], rng, test_size=settings.test_size, decoder=decoder)
-    steps = judge.decisions.steps
-    fitter = Fitter(log, steps, decoder, task, draw_seed(rng))
+    size, n_jobs = settings.test_size, settings.n_jobs
+    judge = Judge(log, *task[:2], rng, test_size=size, decoder=decoder, n_jobs=n_jobs)
+    steps, fitter = judge.decisions.steps, Fitter(judge, decoder, task, draw_seed(rng))
     whole = fitter.whole
     support = Support(
         pooled_counts(whole.model).tries.astype(np.int64), whole.support.astype(np.int64)
     )
 
-    def planned(caution: Caution) -> Plan:
-        optimum = cautious_plan(whole, caution)
+    cautions = {name: asked._replace(pessimism=asked.pessimism * s) for name, s in PLANS.items()}
+    cautions[USUAL] = asked._replace(usual_only=True)
+
+    @cache
+    def planned(name: str) -> Plan:
+        optimum = cautious_plan(whole, cautions[name])
         return make_plan(whole.dynamics, whole.objective, optimum, support, charged=True)
 
-    cautions = {name: asked._replace(pessimism=asked.pessimism * s) for name, s in PLANS.items()}
-    # The candidates are the two most cautious plans that end their episodes, if any do.
-    ending = ((name, p) for name, caution in cautions.items() if not idles(p := planned(caution)))
-    plans = dict(islice(ending, 2 if judge.n_folds else 1)) or {next(iter(PLANS)): planned(asked)}
+    # The most cautious plan competes with the next, unless it dawdles where a bolder one gains.
+    names, start = list(PLANS), 0
+    if _dawdles(first := planned(names[0])):
+        bolder = enumerate(map(planned, names))
+        start = next((k for k, p in bolder if p.value > first.value and not _dawdles(p)), 0)
+    plans = {name: planned(name) for name in names[start : start + 1 + bool(judge.n_folds)]}
     name, choice = next(iter(plans)), None
     if judge.n_folds:
-        cautions[USUAL] = asked._replace(usual_only=True)
-        plans = _distinct({USUAL: planned(cautions[USUAL])} | plans)
-        folds: dict[str, list[Policy]] = {method: [] for method in plans}
-        for fold in range(judge.n_folds):
-            fit = fitter.without(judge.decisions.step_folds == fold)
-            for method, own in folds.items():
-                own.append(_as_policy(cautious_plan(fit, cautions[method]).policy))
-        entries = [Candidate(m, _as_policy(p.policy), folds[m]) for m, p in plans.items()]
-        name = (choice := choose(judge, entries)).name
+        plans = _distinct({USUAL: planned(USUAL)} | plans)
+        # A log that lists contexts which it never shows has listed all that `act` will meet.
+        meets_new = not _unseen(whole).any()
+
+        def replanned(fold: int) -> dict[str, Policy]:
+            fit, policies = fitter.without(fold), {}
+            for method, like in plans.items():
+                stages = np.atleast_2d(cautious_plan(fit, cautions[method], like.policy).policy)
+                policies[method] = from_stages(_with_fallback(fit, stages) if meets_new else stages)
+            return policies
+
+        folds = thread_map(replanned, range(judge.n_folds), n_jobs)
+        entries = [
+            Candidate(method, from_stages(np.atleast_2d(each.policy)), [f[method] for f in folds])
+            for method, each in plans.items()
+        ]
+        name = (choice := choose(judge, entries, n_jobs)).name
     summary = summaries.smoothed(log, steps, decoder, whole.model, fitter.tables)
     return LearnedPolicy(
         plans[name] if choice is None else with_assessment(plans[name], choice.assessment),
@@ -122,8 +134,31 @@ def _learn_smoothed(
     )
 
 
-def _as_policy(choices: Ints) -> Policy:
-    return from_stages(np.atleast_2d(choices))
+def _dawdles(found: Plan) -> bool:
+    """Tell whether episodes that should end do so only long after the discount has hidden that."""
+    # An episode that does end adds its length over `PATIENCE` to the endless share.
+    return idles(found) or (
+        found.discount < 1 and idles(found, LATE / (1 - found.discount) / PATIENCE)
+    )
+
+
+def _unseen(fit: Fit) -> Bools:
+    """Flag the contexts, other than terminal ones, that a fit's steps neither leave nor reach."""
+    pooled = pooled_counts(fit.model)
+    unseen = (pooled.visits == 0) & (pooled.arrivals[:-1] < 1)
+    unseen[fit.dynamics.terminal] = False
+    return unseen
+
+
+def _with_fallback(fit: Fit, stages: Ints) -> Ints:
+    """Act in the contexts that a fit has not seen as `LearnedPolicy.act` does in unknown ones."""
+    unseen, available = _unseen(fit), fit.objective.at()[1]
+    allowed = None if available is None else available[unseen]
+    planned, stages = ~unseen, stages.copy()
+    planned[fit.dynamics.terminal] = False
+    for stage in stages:
+        stage[unseen] = fallback(stage[planned], fit.model.n_actions, allowed)
+    return stages
 
 
 def _distinct(plans: dict[str, Plan]) -> dict[str, Plan]:

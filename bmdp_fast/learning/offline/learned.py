@@ -182,9 +182,8 @@ class LearnedPolicy(Frozen):
         if allowed is not None:
             unplanned |= ~allowed[np.arange(len(codes)), choices]
         if unplanned.any():
-            uses = np.bincount(np.delete(stage, terminal), minlength=len(plan.action_ids))
-            uses = uses if allowed is None else np.where(allowed, uses, -1)
-            choices = np.where(unplanned, uses.argmax(axis=-1), choices)
+            others = fallback(np.delete(stage, terminal), len(plan.action_ids), allowed)
+            choices = np.where(unplanned, others, choices)
         choices = choices.reshape(contexts.shape)[()]
         if (rounding := getattr(encoder, "action_encoder_", None)) is not None:
             return rounding.centers_[choices]
@@ -273,6 +272,12 @@ class LearnedPolicy(Frozen):
         return (
             f"LearnedPolicy({self.method if self.model is None else self.model!r}, {self.plan!r})"
         )
+
+
+def fallback(planned: Ints, n_actions: int, allowed: Bools | None) -> Ints:
+    """Return the action that is `planned` in most contexts, of those `allowed` [row, action]."""
+    uses = np.bincount(planned, minlength=n_actions)
+    return (uses if allowed is None else np.where(allowed, uses, -1)).argmax(axis=-1)
 
 
 def _read(actor: Actor, observations: Any) -> tuple[Array, bool]:

@@ -21,9 +21,7 @@ from bmdp_fast.learning.offline.learned import LearnedPolicy, revised_policy, wi
 from bmdp_fast.planning.fits import Task
 from bmdp_fast.planning.objective import check_available, log_criterion
 from bmdp_fast.planning.pessimism import Caution
-from bmdp_fast.planning.plans import (
-    with_source,
-)
+from bmdp_fast.planning.plans import with_source
 
 
 @single_threaded()

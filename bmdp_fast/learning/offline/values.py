@@ -13,7 +13,9 @@ With the basis fixed, a Bellman backup costs a few sparse products, and is repea
 settle. The trees are then grown again towards those values.
 
 A backup follows the logged episode for as long as it agrees with the policy, as in Watkins's
-Q(lambda), so that less rests on the basis being right at every step.
+Q(lambda), so that less rests on the basis being right at every step. It also expects the
+policy to slip now and then, and act as the behaviour does. A policy that is sure to recover sees no
+difference between its safe actions, and so drifts to the edge of what the log shows.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ from scipy.linalg import cho_factor, cho_solve
 from scipy.linalg.lapack import dtbtrs
 
 from bmdp_fast._kernels.types import Bools, Floats, Ints
-from bmdp_fast._support.threads import spans
+from bmdp_fast._support.threads import spans, stop_if_cancelled
 from bmdp_fast.regression.trees import Trees, boost_means, join_trees, no_trees
 
 # Small trees, since the ridge regression refits their leaves and its cost is the square of those.
@@ -70,6 +72,7 @@ class Rows(NamedTuple):
     chances : the behaviour's, [row, action].
     errors : a markdown [row, action] in deviations of a step, which is backed up with the values.
     charges : a markdown in rewards, which only sways the choice.
+    slip : the share of its later decisions that the policy is expected to leave to the behaviour.
     """
 
     columns: Floats
@@ -78,6 +81,7 @@ class Rows(NamedTuple):
     chances: Floats
     errors: Floats
     charges: Floats
+    slip: float
 
 
 class FittedValues(NamedTuple):
@@ -124,8 +128,10 @@ class _Block(NamedTuple):
     def fit(self, misses: Floats) -> Floats:
         """Return the weights under the penalty that has the highest marginal likelihood."""
         scaled = self.leeway * misses
-        moments = np.append(scaled @ self.terms, self.by_leaf @ scaled) @ self.axes
-        left = np.maximum(misses @ misses - self.inverses @ moments**2, 1e-300)
+        moments = (
+            np.append(np.einsum("i,ij", scaled, self.terms), self.by_leaf @ scaled) @ self.axes
+        )
+        left = np.maximum(np.square(misses).sum() - self.inverses @ moments**2, 1e-300)
         best = np.argmin(len(misses) * np.log(left) + self.costs)
         return (self.axes @ (moments * self.inverses[best])).astype(np.float32)
 
@@ -169,9 +175,10 @@ class _Basis:
         mean, width, rows = targets.mean(), self.terms.shape[1], self.steps.rows
         spread = np.zeros(len(self.terms), np.float32)
         spread[rows] = targets - mean
-        moments = np.append(spread @ self.terms, self.by_leaf @ spread)
+        # OpenBLAS can flag an invalid value for nothing, in a float32 matrix times a vector.
+        moments = np.append(np.einsum("i,ij", spread, self.terms), self.by_leaf @ spread)
         shared = cho_solve(self.factor, moments, check_finite=False).astype(np.float32)
-        usual = self.terms @ shared[:width] + self.leaves @ shared[width:]
+        usual = np.einsum("ij,j", self.terms, shared[:width]) + self.leaves @ shared[width:]
         misses = (spread - usual)[rows]
         own = [block.fit(misses[block.members]) for block in self.blocks]
         weights = np.column_stack([part[: len(shared)] for part in own])
@@ -206,7 +213,9 @@ class _Backups:
     def __init__(self, rows: Rows, steps: Transitions, discount: float) -> None:
         self.steps, self.onward = steps, discount * ~steps.ends
         self.errors, self.charges = rows.errors.astype(np.float32), rows.charges.astype(np.float32)
-        self.span = 1 / (1 - discount)
+        habits = rows.chances * np.isfinite(rows.charges)
+        self.slips = (rows.slip * habits / habits.sum(axis=1, keepdims=True)).astype(np.float32)
+        self.kept, self.span = 1 - rows.slip, 1 / (1 - discount)
         going, ending = steps.rewards[~steps.ends], steps.rewards[steps.ends]
         self.paid = [np.array([p.min(), p.max()]) if len(p) else None for p in (going, ending)]
         # The first targets are the logged returns, with the mean one after an episode is cut off.
@@ -228,12 +237,14 @@ class _Backups:
 
     def _look(self, found: Floats, span: float) -> Floats:
         """Choose at every row by the values `found`. Return those of the logged actions."""
+        stop_if_cancelled()
         steps = self.steps
         taken = found[steps.rows, steps.actions]
         self.deviation = float(np.std(self.one_step - taken))
         found -= self.deviation * self.errors
         choices = (found - self.charges).argmax(axis=1)
-        self.values = found[np.arange(len(found)), choices].clip(*self._bounds(span))
+        values = self.kept * found[np.arange(len(found)), choices]
+        self.values = (values + np.einsum("xa,xa->x", found, self.slips)).clip(*self._bounds(span))
         self.agreed = np.append((choices[steps.rows] == steps.actions)[1:], False)
         self.agreed[:-1] &= np.diff(steps.rows) == 1
         self.one_step = steps.rewards + self.onward * self.values[steps.rows + 1]
