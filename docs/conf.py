@@ -1,4 +1,4 @@
-"""Sphinx's settings. The README is the first page, and its table of pages is the menu."""
+"""Sphinx's settings. The README is the first page, and index.md holds the menu."""
 
 import inspect
 import re
@@ -22,15 +22,15 @@ RESULTS = (
 
 project, release = "bmdp_fast", bf.__version__
 copyright = "2026, the bmdp_fast developers"
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "numpydoc"]
 html_theme, html_title = "furo", f"bmdp_fast {release}"
 myst_enable_extensions, myst_heading_anchors = ["dollarmath"], 3
 myst_fence_as_directive = ["math"]
 default_role = "code"
 autodoc_mock_imports = ["stable_baselines3", "torch"]
 autodoc_member_order, autodoc_typehints = "bysource", "none"
-napoleon_use_ivar = True
-napoleon_use_rtype = False
+numpydoc_show_class_members = False  # autodoc lists them, with their docstrings.
+numpydoc_attributes_as_param_list = True
 
 
 def write_reference(_: Any) -> None:
@@ -59,9 +59,11 @@ def fill_in(_: Any, page: str, source: list[str]) -> None:
     """Put the README on the first page, and link the API's summary to the reference."""
     if page == "index":
         readme = (DOCS.parent / "README.md").read_text("utf-8")
-        pages = dict.fromkeys(re.findall(r"\(docs/([\w-]+)\.md\)", readme.split("## Manual")[1]))
-        source[0] = re.sub(r"\]\((?!http|#)", "](../", readme).replace("](../docs/", "](")
-        source[0] += "\n```{toctree}\n:hidden:\n" + "\n".join(pages) + "\n```\n"
+        source[0] = (
+            re.sub(r"\]\((?!http|#)", "](../", readme).replace("](../docs/", "](") + source[0]
+        )
+    elif page == "gallery":
+        source[0] += "\n```{toctree}\n:hidden:\n:glob:\ngallery/*\n```\n"
     elif page == "api":
         names = "|".join(re.escape(path.stem) for path in DOCS.glob("reference/*.rst"))
         source[0] = re.sub(rf"`({names})(\([^`]*)?`", r"[\g<0>](reference/\1.rst)", source[0])

@@ -10,7 +10,7 @@ import pytest
 import bmdp_fast as bf
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CODE = {
     page: re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
     for page in PAGES
@@ -18,7 +18,7 @@ CODE = {
 
 
 def name(path):
-    return path.name
+    return path.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE[page]], ids=name)
