@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from bmdp_fast.shaping.pamc import PAMC as PAMC
     from bmdp_fast.shaping.relabel import relabel_rewards as relabel_rewards
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "BlockMDP": "models.block_mdp",
