@@ -5,7 +5,7 @@ ASV := cd asv_benchmarks && $(BIN)/asv
 BASE ?= HEAD~1
 ONLY ?= .
 
-.PHONY: test demo docs lint bench bench-compare peers clean
+.PHONY: test demo docs examples lint bench bench-compare peers clean
 
 # A file's tests stay in one worker, which builds their fixtures once. Each worker imports
 # everything, so more than four gain little. Cached bytecode spares the tests' many subprocesses.
@@ -19,6 +19,10 @@ demo: .venv/gym
 # Renders the manual in build/manual. Any warning is an error.
 docs: .venv/docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/manual
+
+# Renews the output and the pictures that the manual's examples show.
+examples: .venv/test
+	$(BIN)/python docs/refresh.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -373,7 +373,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
                     "robust and weighting at their defaults."
                 )
             robust = False
-        family = "gaussian" if insisted else None if name in ("auto", "bernoulli") else name
+        family: Any = "gaussian" if insisted else None if name in ("auto", "bernoulli") else name
         return Settings(
             shape=(n_contexts + 1, n_actions + 1),
             rank=check_rank(self.rank, n_contexts, n_actions),

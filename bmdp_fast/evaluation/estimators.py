@@ -86,6 +86,10 @@ def estimate(
         UNSEEN_OUTCOMES * found.leverage * np.abs(found.extreme_gaps),
         charges,
     )
+    if failed_checks(decisions, estimates)[0]:
+        # That check sees one departure at a time. Many compound, as far as no weights follow them.
+        compounded = estimates.checks[0].sum() * (1 / max(shares[0], 1e-9) - 1)
+        estimates = estimates._replace(charges=charges + np.sort([compounded, 0]))
     return estimates, shares[0]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from bmdp_fast._kernels.types import Bools, Floats, Ints
+from bmdp_fast._kernels.types import Array, Bools, Floats, Ints
 from bmdp_fast.data.steps import Steps, tally
 from bmdp_fast.models.smoothed_mdp import SmoothedMDP, pooled_counts
 from bmdp_fast.models.smoothing import Pooled
@@ -123,7 +123,7 @@ def _shown_alike(pooled: Pooled, members: Ints, side: Bools) -> bool:
     return together >= apart
 
 
-def _evidence(counts: Floats, priors: Floats) -> float:
+def _evidence(counts: Array, priors: Floats) -> float:
     """Return the Dirichlet-multinomial log-probability of rows of counts, under the best prior."""
     counts, priors = np.atleast_2d(counts), np.atleast_2d(priors)[:, None]
     rows = gammaln(counts.sum(axis=1) + priors.sum(axis=2)) - gammaln(priors.sum(axis=2))

@@ -30,7 +30,7 @@ class ShrunkMeans(NamedTuple):
 
 
 def shrink_means(
-    counts: Array, sums: Floats, squares: Floats, *, cautious: bool = False, least: float = 0.0
+    counts: Array, sums: Array, squares: Array, *, cautious: bool = False, least: float = 0.0
 ) -> ShrunkMeans:
     """Shrink groups of values, given the number, the sum and the sum of squares of each.
 

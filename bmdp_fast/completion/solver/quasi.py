@@ -181,7 +181,7 @@ class Quasi(Linearised):
             slopes = model.slopes(scores, variances)
         counts = cells.counts * self.base_weights
         if model.log_sign:
-            step = np.log(max((values @ counts) / (slopes @ counts), LEAST_NOISE))
+            step = np.log(max(float((values @ counts) / (slopes @ counts)), LEAST_NOISE))
         else:
             step = np.average(values - scores, weights=counts)
         model.columns.means[:, -1] += step

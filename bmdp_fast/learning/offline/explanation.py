@@ -135,7 +135,7 @@ class _Outcomes(NamedTuple):
 
 def spread_out(**columns: Array) -> pd.DataFrame:
     """Return a frame, in which an array [rule, number] takes a column for each number."""
-    spread = {}
+    spread: dict[str, Array] = {}
     for name, values in columns.items():
         parts = values.reshape(len(values), -1).T
         spread |= {f"{name}_{k}" if values.ndim > 1 else name: part for k, part in enumerate(parts)}

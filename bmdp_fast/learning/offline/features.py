@@ -57,7 +57,7 @@ class _Learner:
     ) -> None:
         self.criterion, self.settings = criterion, settings
         self.log, self.levels = settle_actions(given, rng)
-        self.shape = np.shape(given.actions)[1:]
+        self.shape = () if given.actions is None else given.actions.shape[1:]
         self.everything = np.ones(given.n_transitions, bool)
         self.tuples = encoder is None and rows_recur(self.log)
         self.shared = encoder is not None
@@ -127,7 +127,7 @@ class _Learner:
 
     def _markdown(self, wanted: Bools) -> Markdown:
         pessimism, min_count, penalty, _ = self.settings.caution
-        counts = np.zeros(0)
+        counts = np.zeros(0, np.intp)
         if self.levels is not None and self.log.actions is not None:
             counts = np.bincount(self.log.actions[wanted], minlength=len(self.levels))
         return Markdown(pessimism, 0.0, penalty, counts < min_count, 0)

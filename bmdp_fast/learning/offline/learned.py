@@ -1,6 +1,6 @@
 """The result of learning a policy from a log."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -104,7 +104,7 @@ class LearnedPolicy(Frozen):
             actions, batch_shape = (actions[0], ()) if alone else (actions, (len(rows),))
         return actions if as_logged else as_members(self.action_form, actions, batch_shape)
 
-    def with_available(self, available: Function) -> Self:
+    def with_available(self, available: Function) -> "LearnedPolicy":
         """Return the policy that takes only the actions that a function allows.
 
         A file cannot hold a function, so a policy that was learned with one needs it again after
@@ -114,7 +114,7 @@ class LearnedPolicy(Frozen):
             raise TypeError(f"available must be a function, got {type(available).__name__}.")
         if self._actor is None and self.encoder is not None:
             raise ValueError("This policy acts on an encoder's codes, so it takes no function.")
-        return type(self)(**vars(self) | {"_function": available, "_needs_function": True})
+        return revised_policy(self, _function=available, _needs_function=True)
 
     def explain(self, log: Episodes | Trajectories | None = None) -> Explanation:
         """Describe the policy by a few rules, at the steps of a `log` that has actions.
@@ -286,7 +286,7 @@ def _read(actor: Actor, observations: Any) -> tuple[Array, bool]:
     rows = read_batch(observations, schema)
     if schema is not None:
         if isinstance(observations, dict):
-            return rows, not any(np.ndim(observations.get(name)) for name in schema.names)
+            return rows, not any(np.ndim(observations.get(name, 0)) for name in schema.names)
         flat = isinstance(observations, list | tuple | np.ndarray) and len(rows) < len(observations)
         return rows, flat or isinstance(observations, pd.Series)
     if shape == (1,) and rows.ndim < 2:  # Each entry is an observation.

@@ -1,6 +1,6 @@
 """The episodes played so far, in arrays that grow."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class EpisodeBuffer:
         offered[codes[at], actions] = True
         return ~offered & offered.any(axis=1, keepdims=True)
 
-    def _steps(self) -> dict[str, Array]:
+    def _steps(self) -> dict[str, Any]:
         offsets = self.offsets[: self.n_episodes + 1].copy()
         return {
             "offsets": offsets,
