@@ -97,9 +97,8 @@ class Decoder:
         `init` gives labels to start from, as a Series or dict by id or as an array in the order of
         the sorted ids. Contexts may be left out or marked -1. States then keep their numbers.
         """
-        return self._warn(
-            self._fit(X, check_parameters(self), init, restarts=init is None, declare=True)
-        )
+        n_states = check_parameters(self)
+        return self._warn(self._fit(X, n_states, init, restarts=init is None, declare=not n_states))
 
     @single_threaded()
     def partial_fit(self, X: Any, y: None = None) -> Self:
@@ -114,7 +113,7 @@ class Decoder:
         counts = whole_counts(self.counts_, "partial_fit", "Decode the old and new data together.")
         # The new data may show that episodes go on from a dead end after all.
         declared = counts.terminal_contexts[~np.isin(counts.terminal_contexts, self.dead_ends_)]
-        counts = with_terminal_contexts(counts, declared)
+        counts, declare = with_terminal_contexts(counts, declared), self._declares_dead_ends()
         _, added, n_copies = inputs.without_copies(inputs.as_log(X), self.n_jobs)
         counts, n_copies = counts + added, n_copies + self.n_copies_
         if self.has_structure_:
@@ -122,15 +121,21 @@ class Decoder:
             names, terminal = self._names, self.counts_.terminal_contexts
             init = labels.where(labels < n_states, -1)
             findings = self._fit(
-                counts, n_states, init, restarts=self.n_groupings_ > 1, declare=True
+                counts, n_states, init, restarts=self.n_groupings_ > 1, declare=declare
             )
             self._names[:n_states] = names[:n_states]
             states = self.predict(terminal)
             self._names[states[states >= n_states]] = names[n_states:][states >= n_states]
         else:
-            findings = self._fit(counts, check_parameters(self), None, restarts=True, declare=True)
+            asked = check_parameters(self)
+            findings = self._fit(counts, asked, None, restarts=True, declare=declare)
         self.n_copies_: int = n_copies
         return self._warn(findings)
+
+    def _declares_dead_ends(self) -> bool:
+        """Tell whether dead ends get states of their own. A number that was asked for is kept."""
+        kept = np.isin(self.dead_ends_, self.counts_.terminal_contexts).any()
+        return self.n_states == "auto" or bool(kept)
 
     def _read(
         self, data: Any
@@ -596,7 +601,8 @@ class Decoder:
         if X is None:
             X = whole_counts(self.counts_, "check", "Pass a part of the log as X.")
         log, counts, *_ = self._read(X)
-        counts = inputs.with_few_dead_ends(counts, dead_ends(counts), self._n_free)
+        if self._declares_dead_ends():
+            counts = inputs.with_few_dead_ends(counts, dead_ends(counts), self._n_free)
         train, test = _split(log, counts, test_size, rng)
         other = copy.copy(self)
         other.split_samples, other.lingering = False, self._move_model is not None

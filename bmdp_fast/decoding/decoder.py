@@ -74,8 +74,9 @@ class LatentStateDecoder(Decoder, ShowsItsFit, TransformerMixin, BaseEstimator):
     model_ : BlockMDP
         A context that stays put counts as staying in its state. Its episodes end as the log's do.
     dead_ends_ : array
-        Ids of the contexts that end every episode, though the log did not say so. Up to eight are
-        made terminal. If there are more, reaching one is among the `endings` of `model_`.
+        Ids of the contexts that end every episode, though the log did not say so. With
+        n_states="auto", up to eight are made terminal. Otherwise reaching one is among the
+        `endings` of `model_`.
     stay_probabilities_ : (n,) array
         Each context's chance of staying put. They are zero unless lingering is modelled.
     counts_ : TransitionCounts

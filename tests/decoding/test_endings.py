@@ -41,19 +41,21 @@ def fit_in_shards(log, n_states):
         return decode(frame, n_states, random_state=0, shard_size=2000)
 
 
+def fit(log, n_states, **options):
+    return bf.LatentStateDecoder(n_states, random_state=0, **options).fit(log)
+
+
 ROUTES = {
-    "fit": lambda log: bf.LatentStateDecoder(4, random_state=0).fit(log),
-    "halves": lambda log: bf.LatentStateDecoder(4, split_samples=True, random_state=0).fit(log),
-    "updates": lambda log: (
-        bf.LatentStateDecoder(4, random_state=0).fit(log[:500]).partial_fit(log[500:])
-    ),
-    "shards": lambda log: fit_in_shards(log, 4),
+    "fit": fit,
+    "halves": lambda log, n_states: fit(log, n_states, split_samples=True),
+    "updates": lambda log, n_states: fit(log[:500], n_states).partial_fit(log[500:]),
+    "shards": fit_in_shards,
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_decoded_model_ends_as_the_log_does(route, log, tmp_path):
-    bf.save(ROUTES[route](log), tmp_path / "decoder.bmdp")
+    bf.save(ROUTES[route](log, 4), tmp_path / "decoder.bmdp")
     decoder = bf.load(tmp_path / "decoder.bmdp")
     assert np.abs(decoder.model_.endings - ENDINGS).mean() < 0.01
     assert total(decoder.model_) == pytest.approx(total(TRUTH), rel=0.1)
@@ -103,21 +105,29 @@ def with_exits(log, n_exits):
 
 
 @pytest.mark.parametrize(
-    ("route", "n_exits"), [*((r, 2) for r in ROUTES), ("fit", 20), ("shards", 20)]
+    ("route", "n_states", "n_exits"),
+    [
+        *((route, n_states, 2) for route in ROUTES for n_states in ("auto", 4)),
+        ("fit", "auto", 20),
+        ("shards", 4, 20),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_dead_ends_end_the_decoded_model(route, n_exits):
+def test_dead_ends_end_the_decoded_model(route, n_states, n_exits):
     log = bf.BlockMDP(KERNEL, STATES, endings=np.full(N, 0.2)).simulate(4000, 12, random_state=0)
-    decoder = ROUTES[route](with_exits(log, n_exits))
+    decoder = ROUTES[route](with_exits(log, n_exits), n_states)
     exits = list(range(N, N + n_exits))
     assert decoder.dead_ends_.tolist() == exits
-    assert decoder.model_.terminal_contexts.tolist() == (exits if n_exits == 2 else [])
+    assert decoder.model_.terminal_contexts.tolist() == (
+        exits if (n_states, n_exits) == ("auto", 2) else []
+    )
+    assert n_states in ("auto", decoder.n_states_)
     assert total(decoder.model_, None, np.ones(N + n_exits)) == pytest.approx(5, rel=0.04)
     assert "reach 40, 41" in decoder._repr_mimebundle_()["text/html"]
 
 
 def test_later_data_can_show_that_episodes_go_on_from_a_dead_end():
-    decoder = bf.LatentStateDecoder(1).fit(bf.Episodes.from_arrays([list("ababc")] * 50))
+    decoder = fit(bf.Episodes.from_arrays([list("ababc")] * 50), "auto")
     assert decoder.model_.terminal_contexts.tolist() == ["c"]
     decoder.partial_fit(bf.Episodes.from_arrays([list("cab")] * 50))
     assert not len(decoder.dead_ends_) + len(decoder.model_.terminal_contexts)

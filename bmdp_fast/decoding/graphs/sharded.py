@@ -342,10 +342,11 @@ class ShardedGraph(Contexts):
         terminal: Ints,
         final: Ints,
         ended: Entries,
+        declare: bool,
     ) -> None:
         """`terminal` holds codes. Those in `final` are terminal too, if nothing leaves them.
 
-        So are the dead ends, if they are few. `ended` has the transitions that ended an episode.
+        With `declare`, so are a few dead ends. `ended` has the transitions that ended an episode.
         """
         self.shards = shards
         *by_context, by_action = zip(*shards.map(sums, len(action_ids)), strict=True)
@@ -358,7 +359,7 @@ class ShardedGraph(Contexts):
         terminal = np.union1d(terminal, final[departures[final] == 0])
         dead = dead_codes(open_visits(starts, departures, arrivals, ended), departures, terminal)
         self.dead_ends = context_ids[dead]
-        if len(dead) <= MAX_DEAD_ENDS:
+        if declare and len(dead) <= MAX_DEAD_ENDS:
             terminal = np.union1d(terminal, dead)
         self.n_edges = int(self.degrees.sum()) // 2
         totals = CountTotals(

@@ -103,7 +103,8 @@ def decode(
     require("distributed", "dask")
     # The labels are sent as part of a graph, since Dask cannot recover scattered data.
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "2 GiB"}):
-        graph = distribute(source, options, check_integer("shard_size", shard_size), progress)
+        shard_size = check_integer("shard_size", shard_size)
+        graph = distribute(source, options, shard_size, progress, declare=n_states == "auto")
         decoder.fit(graph)
     if share := unexplained_repeats(graph.n_repeats, decoder.counts_):
         warnings.warn(
@@ -138,8 +139,10 @@ def _apply(shards: Any, call: tuple[Callable[..., Any], tuple[Any, ...]]) -> Any
     return call[0](shards, *call[1])
 
 
-def distribute(source: Any, options: ReadOptions, shard_size: int, progress: bool) -> ShardedGraph:
-    """Count a log, and shuffle its counts into shards by context."""
+def distribute(
+    source: Any, options: ReadOptions, shard_size: int, progress: bool, declare: bool = False
+) -> ShardedGraph:
+    """Count a log, and shuffle its counts into shards. With `declare`, dead ends are terminal."""
     log = reading.read(source, options, int(ROWS_PER_SHARD * shard_size) + 1, progress)
     if not (n_edges := sum(note.n_edges for note in log.notes)):
         raise ValueError(
@@ -187,7 +190,9 @@ def distribute(source: Any, options: ReadOptions, shard_size: int, progress: boo
     del coded, buckets, loads, united  # The workers may drop each piece once it is in buckets.
     compute([task(len, shard) for shard in shards.shards], progress, "Shuffling")
     candidates = declared[:0] if final is None else vocabulary.lookup(context_ids, "ids", final)
-    return ShardedGraph(shards, context_ids, action_ids, starts, declared, candidates, ended)
+    return ShardedGraph(
+        shards, context_ids, action_ids, starts, declared, candidates, ended, declare
+    )
 
 
 def _add(*arrays: Array) -> Array:
