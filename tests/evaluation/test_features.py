@@ -176,6 +176,28 @@ def test_a_later_effect_that_no_column_shows_is_found():
     assert "later effects" in str(found)
 
 
+def test_effects_that_the_model_misses_may_compound_over_an_episode():
+    gymnasium = pytest.importorskip("gymnasium")
+    from bmdp_fast.integrations.gym import collect_episodes
+
+    rng = np.random.default_rng(0)
+    mixing = np.linalg.qr(rng.normal(size=(16, 16)))[0]
+    pole = gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"),
+        lambda sensors: np.append(sensors, rng.normal(size=12)) @ mixing,
+        gymnasium.spaces.Box(-np.inf, np.inf, (16,), np.float64),
+    )
+
+    def balance(seen):
+        return (seen @ mixing[:4].T @ [0, 0.2, 3, 1] > 0).astype(int)
+
+    found = bf.estimate_value(balance, collect_episodes(pole, 1000, random_state=0), discount=0.99)
+    steps = collect_episodes(pole, 5, policy=balance, random_state=1).lengths - 1
+    assert found.model_based < 40
+    assert found.logged_value < found.interval[0] < np.mean(100 * (1 - 0.99**steps))
+    assert found.interval[1] >= np.mean(100 * (1 - 0.99**steps)) > 95
+
+
 def test_a_column_that_gives_the_outcome_away_is_found():
     rng = np.random.default_rng(0)
     arms = rng.integers(2, size=3000)
