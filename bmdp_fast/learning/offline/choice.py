@@ -19,13 +19,15 @@ from bmdp_fast.planning.plans import Assessment
 class Candidate(NamedTuple):
     """A policy from the whole log, and one from the same method without each fold.
 
-    `risk` is what it stands to lose by leaving the behaviour, if none of that could be checked.
+    `risk` is what it stands to lose by leaving the behaviour, if none of that could be checked. A
+    `bold` one waives caution that was asked for, so it must beat the floor at its lower end too.
     """
 
     name: str
     final: Policy
     folds: Sequence[Policy]
     risk: float = 0.0
+    bold: bool = False
 
 
 class Choice(NamedTuple):
@@ -44,7 +46,12 @@ def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) ->
 
     judge.prepare()
     found = thread_map(assess, candidates, n_jobs)
-    scores = [_borne_out(a, c.risk) for a, c in zip(found, candidates, strict=True)]
+    low, high = found[0].gain_interval
+    scores = [
+        -np.inf if c.bold and a.gain_interval[0] < low else _borne_out(a, c.risk)
+        for a, c in zip(found, candidates, strict=True)
+    ]
+    scores[0] = max(scores[0], min(high, 0))  # The floor copies the log, until shown to be worse.
     best = int(np.argmax(scores))
     table = pd.DataFrame(
         [
