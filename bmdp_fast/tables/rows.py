@@ -270,6 +270,12 @@ def _link_steps(ordered: Ordered, options: ReadOptions, known: Bools) -> Links:
     bandit = (
         "episode" not in table.made and not same.any() and "action" in table and _acts(table).all()
     )
+    if options.terminated and "step" in table.made and not is_marked(table) and _acts(table).all():
+        table.refuse(
+            len(table) - 1,
+            "terminated=True does not say where episodes end, since no column gives the episode or "
+            f"the step. If each row is an episode, pass {BANDIT}. Otherwise add a step column.",
+        )
     if options.terminated or (bandit and not _has_flags(table)):
         ended = terminal = ~due
     apart = due & ~known & ~_padded(ordered.adjacent, table)

@@ -172,6 +172,13 @@ def test_what_might_be_a_bandit_log_is_pointed_out(read):
         read(BANDIT | {"pscore": 0.5, "step": [0, 1, 2]})
 
 
+def test_terminated_alone_does_not_say_whether_each_row_is_an_episode(read):
+    with pytest.raises(ValueError, match=r'does not say where episodes end.*layout="bandit"'):
+        read(BANDIT, terminated=True)
+    assert paths(read(BANDIT, layout="bandit", terminated=True)) == [[5, 7], [6, 7], [5, 7]]
+    assert paths(read(BANDIT | {"step": [0, 1, 2]}, terminated=True)) == [[5, 6, 5, 7]]
+
+
 @pytest.mark.parametrize("chance", [0, -0.7, 2])
 def test_a_bad_action_probability_names_its_row(read, chance):
     with pytest.raises(ValueError, match=r"row 1: the action_probability must lie in \(0, 1\]"):
