@@ -108,7 +108,7 @@ def test_docstrings_agree_with_signatures():
         fault
         for name, value in PUBLIC.items()
         if inspect.isroutine(value) or (inspect.isclass(value) and not issubclass(value, Warning))
-        if not is_a_hook(name)
+        if callable(value) and not is_a_hook(name)
         for fault in disagreements(name, value)
     ]
     assert not faults, "\n".join(faults)

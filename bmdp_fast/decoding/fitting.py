@@ -68,8 +68,12 @@ def decode(
     search, found = fitted or _fit(graph, request, budget, rng)
     structured, n_surplus, rivals = search.structured(found), 0, list[Solution]()
     searched = structured and request.method == "auto"
-    if searched and request.n_states and not search.at_peak:
-        n_surplus = found.size - max(search.merged(found, graph.first + 1).size, graph.first + 2)
+    if searched and request.n_states:
+        n_surplus = _surplus(search, found)
+    if n_surplus and request.given is None:  # States also seem spare where a search is stuck.
+        second = Search(search.graph, search.least, search.most, budget, rng, search.features)
+        if (other := second.run()).evidence > found.evidence:
+            search, found, n_surplus = second, other, _surplus(second, other)
     if searched and request.restarts and not n_surplus:
         groupings = search.groupings(found)
         # Given labels are continued, even where another grouping has more evidence.
@@ -104,6 +108,14 @@ def decode(
         found.n_iter,
         found.converged,
     )
+
+
+def _surplus(search: Search, found: Solution) -> int:
+    """Return how many states a solution has beyond those that raise its evidence."""
+    if search.at_peak:
+        return 0
+    first = search.graph.first
+    return found.size - max(search.merged(found, first + 1).size, first + 2)
 
 
 def _fit_moves(

@@ -17,7 +17,15 @@ from bmdp_fast.data.endings import ending_at_dead_ends
 from bmdp_fast.data.episodes import Episodes
 from bmdp_fast.data.labelled import Labelled, terminals_of
 from bmdp_fast.io.readers import as_counts
-from bmdp_fast.models.smoothing import MAX_TUNING, Pooled, Weights, learn_weights, mix, state_deltas
+from bmdp_fast.models.smoothing import (
+    MAX_TUNING,
+    Pooled,
+    Weights,
+    learn_weights,
+    left_out,
+    mix,
+    state_deltas,
+)
 from bmdp_fast.tables.ids import as_contexts, lookup, lookup_known
 
 # 400 MB of floats: the limit on contexts x actions, on actions x states^2, and on one prediction.
@@ -207,15 +215,17 @@ def smooth(
 ) -> SmoothedMDP:
     """Build the model of a `Steps.table`, learning the weights unless they are given."""
     decoding = states_of(ids, labels)
-    pooled = Pooled(table, decoding, n_tuning)
-    if weights is None:
-        weights, misfit = learn_weights(pooled)
+    pooled = Pooled(table, decoding)
+    if weights is None or deltas is None:
+        sample = left_out(pooled, n_tuning)
+        if weights is None:
+            weights, misfit = learn_weights(sample)
+        if deltas is None:
+            deltas = state_deltas(pooled, sample, weights)
     model = object.__new__(SmoothedMDP)
     model._set(
         weights=weights,
-        deltas=state_deltas(pooled, weights)
-        if deltas is None
-        else np.resize(deltas, len(pooled.flows)),
+        deltas=np.resize(deltas, len(pooled.flows)),
         misfit=misfit,
         decoding=decoding,
         initial=initial,
@@ -224,7 +234,6 @@ def smooth(
         action_ids=ids.action_ids,
         _pooled=pooled,
     )
-    vars(pooled).pop("left_out", None)
     return model
 
 

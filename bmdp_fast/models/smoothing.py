@@ -13,7 +13,6 @@ wrong. The weights maximise the leave-one-out likelihood. One bad state among ma
 not move them, so each state may also lower delta for itself.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,8 +55,7 @@ class Pooled:
     arrivals : the arrivals at each outcome, imaginary ones included.
     """
 
-    def __init__(self, table: sp.csr_array, decoding: Ints, n_tuning: int = MAX_TUNING) -> None:
-        self.n_tuning = n_tuning
+    def __init__(self, table: sp.csr_array, decoding: Ints) -> None:
         n, size = len(decoding), int(decoding.max()) + 1
         table.sum_duplicates()  # It also sorts the rows.
         self.table, self.states = table, np.append(decoding, size).astype(np.int32)
@@ -69,11 +67,6 @@ class Pooled:
         self.flows: Floats = flows.toarray().reshape(size, n_actions, size + 1)
         self.arrivals: Floats = table.sum(axis=0) + np.append(np.full(n, UNSEEN), 0)
         self.masses: Array = np.bincount(self.states, self.arrivals)
-
-    @cached_property
-    def left_out(self) -> tuple[Floats, Floats, Floats, Floats, Ints]:
-        """What `_left_out` returns, which both kinds of weight are learned from."""
-        return _left_out(self)
 
     def emissions(self) -> Floats:
         """Return q(y | t) for each outcome."""
@@ -107,11 +100,14 @@ def mix(hits: Floats, tries: Floats, weight: float | Floats, prior: Floats) -> F
     return (hits / weight + prior) / (tries / weight + 1)
 
 
-def learn_weights(pooled: Pooled) -> tuple[Weights, float]:
+LeftOut = tuple[Floats, Floats, Floats, Floats, Ints]  # What `left_out` returns.
+
+
+def learn_weights(sample: LeftOut) -> tuple[Weights, float]:
     """Return the weights, and the nats per transition that they gain over the blocks alone."""
     from scipy.optimize import minimize
 
-    hits, tries, base, counts, _ = pooled.left_out
+    hits, tries, base, counts, _ = sample
 
     def loss(logs: Floats) -> tuple[float, Floats]:
         chances, slopes = base, np.zeros(hits.shape)
@@ -132,9 +128,9 @@ def learn_weights(pooled: Pooled) -> tuple[Weights, float]:
     return Weights(*np.exp(logs).tolist()), max(gain / float(counts.sum()), 0.0)
 
 
-def state_deltas(pooled: Pooled, weights: Weights) -> Floats:
+def state_deltas(pooled: Pooled, sample: LeftOut, weights: Weights) -> Floats:
     """Return each state's delta, from the posterior mean of one own transition's share."""
-    hits, tries, base, counts, states = pooled.left_out
+    hits, tries, base, counts, states = sample
     blocks, size = mix(hits[3], tries[3], weights.gamma, base), len(pooled.flows)
     deltas, logs = np.minimum([weights.delta, *FAULTY_DELTAS], weights.delta), []
     for delta in deltas:
@@ -147,13 +143,13 @@ def state_deltas(pooled: Pooled, weights: Weights) -> Floats:
     return np.where(changed, 1 / np.maximum(shares, NEGLIGIBLE) - 1, weights.delta)
 
 
-def _left_out(pooled: Pooled) -> tuple[Floats, Floats, Floats, Floats, Ints]:
+def left_out(pooled: Pooled, size: int) -> LeftOut:
     """Return, for a sample of transitions, each level's hits and tries without that transition.
 
     Also return the probability beneath all the levels, the transition's count and its state.
     """
     table, flows, masses = pooled.table, pooled.flows, pooled.masses
-    chosen = np.arange(0, table.nnz, table.nnz // pooled.n_tuning + 1)
+    chosen = np.arange(0, table.nnz, table.nnz // size + 1)
     rows, outcomes = np.searchsorted(table.indptr, chosen, side="right") - 1, table.indices[chosen]
     contexts, actions = np.divmod(rows, flows.shape[1])
     s, t = pooled.states[contexts], pooled.states[outcomes]

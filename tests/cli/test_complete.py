@@ -47,7 +47,7 @@ def test_options(table, capsys):
     assert complete(*options, "-o", "out.csv") == 0
     out, found = capsys.readouterr().out, pd.read_csv("out.csv")
     assert "Rank: 1" in out
-    assert "power: 0.5" in out
+    assert "propensity ** -0.5" in out
     assert (len(found), "low" in found) == (table["reward"].isna().sum(), False)
 
 

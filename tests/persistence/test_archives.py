@@ -67,7 +67,8 @@ def assert_same(ours, theirs, where="it"):
         for at, pair in enumerate(zip(ours, theirs, strict=True)):
             assert_same(*pair, f"{where}[{at}]")
     elif type(ours).__module__.startswith("bmdp_fast"):
-        ours, theirs = state_of(ours), state_of(theirs)
+        assert_same(state_of(ours), state_of(theirs), where)
+    elif isinstance(ours, dict):
         assert ours.keys() == theirs.keys(), f"{where} has state that its format does not store"
         for name in ours:
             assert_same(ours[name], theirs[name], f"{where}.{name}")

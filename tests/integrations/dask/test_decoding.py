@@ -12,7 +12,7 @@ import bmdp_fast as bf
 from bmdp_fast.decoding.graphs.graph import Graph
 from bmdp_fast.decoding.graphs.sharded import ShardedAscent
 from bmdp_fast.decoding.search import starts
-from bmdp_fast.decoding.search.propagation import propagate
+from bmdp_fast.decoding.search.propagation import propagate, sure_of
 from bmdp_fast.integrations.dask import counting, decode
 from bmdp_fast.integrations.dask.decoding import WorkerShards, distribute
 from bmdp_fast.tables.columns import ReadOptions
@@ -56,7 +56,7 @@ def test_propagation_in_shards_agrees_with_that_in_one_process_wherever_they_are
     labels = whole.labels(model.decoding[whole.counts.context_ids[whole.free]])
     source, options = dd.from_pandas(frame, npartitions=1), ReadOptions(terminal_contexts=[7])
     wanted, found, recut = (
-        propagate(graph, labels, 4)
+        propagate(graph, sure_of(graph, labels, 4))
         for graph in (whole, *(distribute(source, options, size, False) for size in (1500, 700)))
     )
     assert wanted.error > 0.03
