@@ -70,7 +70,7 @@ def dead_codes(visits: Array, departures: Array, terminal: Ints) -> Ints:
 
 def with_dead_ends(log: Log) -> Log:
     """Return the log with its `dead_ends` declared terminal, or the same log if it has none."""
-    found = dead_ends(log)
+    found: Array = dead_ends(log)
     if not len(found):
         return log
     terminal = [*log.terminal_contexts, *found]

@@ -156,12 +156,13 @@ class Trajectories(Frozen):
         *,
         columns: dict[str, Any] | None = None,
         gaps: str = "error",
+        layout: str = "auto",
         terminated: bool = False,
         missing: Missing = None,
     ) -> "Trajectories":
         """Build trajectories from a table or a D4RL-style dict, as `read_trajectories` does.
 
-        See there for `columns`, `gaps`, `missing` and `terminated`.
+        See there for `columns`, `gaps`, `layout`, `missing` and `terminated`.
 
         Examples
         --------
@@ -173,7 +174,7 @@ class Trajectories(Frozen):
         array([[ 0., 88.],
                [ 1., nan]])
         """
-        options = ReadOptions(columns, gaps=gaps, terminated=terminated, missing=missing)
+        options = ReadOptions(columns, layout, gaps, terminated=terminated, missing=missing)
         return trajectories_from_rows(**vector_fields(frame, options)[0])
 
     @property

@@ -94,9 +94,9 @@ def estimate(
 
 
 def earned(decisions: Decisions, rewards: Floats) -> Estimates | None:
-    """Return the mean return of the log's episodes, if there are enough and none was cut off."""
+    """Return the mean return of the log's episodes, if none was cut off."""
     whole = decisions.runs == decisions.times[decisions.rows]
-    if decisions.cut_off.any() or decisions.start_given or not (whole.all() and _many(decisions)):
+    if decisions.cut_off.any() or decisions.start_given or not whole.all():
         return None
     weights = importance_weights(decisions, np.ones(len(rewards))).weights
     terms, first = weights * rewards, decisions.runs == 0

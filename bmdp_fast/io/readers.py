@@ -131,7 +131,7 @@ def read_trajectories(
         As in `read_episodes`. The context, the next context and the action may each be a list of
         names, as in ``{"context": ["angle", "speed"]}``.
     layout : {"auto", "bandit", "lines"}
-        "lines" takes each array of a .npz file as an episode.
+        "bandit" takes each row as an episode, and "lines" each array of a .npz file.
     gaps, terminated, names, encoding, missing, sheets
         As in `read_episodes`. ``gaps="split"`` also cuts at a row whose features are all empty.
 
