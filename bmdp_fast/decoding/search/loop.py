@@ -58,7 +58,7 @@ CLIMBING_PATIENCE, PROPAGATING_PATIENCE, FAINT_PATIENCE = (1, 12), (2, 10), (6, 
 SCANT = 16  # With no more `branching`, climbing from random labels mostly fits noise.
 PATIENT_WORK = 4e6  # Edges times states that failed rounds may take: some hundredths of a second.
 CONFIRMATION = 3  # Failed rounds that one counts for if it finds the best solution again.
-RESTARTS = 4  # With so many, a label that all keep survives another seed nine times in ten.
+RESTARTS = 8  # A label that n groupings all keep survives another (n + 1) / (n + 2) of the time.
 RESTART_EFFORT = 0.1  # More effort finds no fewer groupings.
 # A restart with less of the best evidence has failed. On real logs they have from 0.91 upwards.
 RIVAL_EVIDENCE = 0.85
