@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bmdp_fast as bf
@@ -68,3 +69,10 @@ def spoiled(value):
 def test_bad_input_names_its_cause(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bf.Trajectories(*arguments)
+
+
+def test_a_frame_of_single_decisions_has_an_episode_for_each_row():
+    frame = pd.DataFrame({"age": [30.5, 41.0, 52.5], "action": [0, 1, 0], "reward": [1, 0, 2]})
+    log = bf.Trajectories.from_frame(frame, layout="bandit")
+    assert (len(log), log.n_transitions) == (3, 3)
+    assert log.rewards.tolist() == [1, 0, 2]

@@ -178,3 +178,12 @@ def test_bad_horizons_and_functions_are_refused():
             call(horizon=10**9)
     with pytest.raises(ValueError, match="return their probabilities"):
         bf.estimate_value(lambda ids: rng.dirichlet([1, 1], len(ids)), log)
+
+
+def test_the_behaviour_is_worth_what_a_few_whole_episodes_earned():
+    rng = np.random.default_rng(0)
+    contexts, actions = rng.integers(3, size=(2, 4, 30))
+    rewards = rng.normal(1, 1, (4, 30))
+    log = bf.Episodes.from_arrays(contexts, actions, rewards, terminated=True)
+    found = bf.estimate_value(always(0), log, random_state=0)
+    assert found.logged_value == pytest.approx(rewards.sum(axis=1).mean())
