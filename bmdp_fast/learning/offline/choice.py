@@ -15,19 +15,21 @@ from bmdp_fast.evaluation.decisions import Policy
 from bmdp_fast.evaluation.judge import Judge
 from bmdp_fast.planning.plans import Assessment
 
+# The lower end's weight in a score. At zero, noise leads away from the floor in most logs where
+# actions do nothing. From a third on, clear gains are passed over because an interval is wide.
+WARINESS = 1 / 4
+
 
 class Candidate(NamedTuple):
     """A policy from the whole log, and one from the same method without each fold.
 
-    `risk` is what it stands to lose by leaving the behaviour, if none of that could be checked. A
-    `bold` one waives caution that was asked for, so it must beat the floor at its lower end too.
+    `risk` is what it stands to lose by leaving the behaviour, if none of that could be checked.
     """
 
     name: str
     final: Policy
     folds: Sequence[Policy]
     risk: float = 0.0
-    bold: bool = False
 
 
 class Choice(NamedTuple):
@@ -46,12 +48,9 @@ def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) ->
 
     judge.prepare()
     found = thread_map(assess, candidates, n_jobs)
-    low, high = found[0].gain_interval
-    scores = [
-        -np.inf if c.bold and a.gain_interval[0] < low else _borne_out(a, c.risk)
-        for a, c in zip(found, candidates, strict=True)
-    ]
-    scores[0] = max(scores[0], min(high, 0))  # The floor copies the log, until shown to be worse.
+    scores = [_borne_out(a, c.risk) for a, c in zip(found, candidates, strict=True)]
+    # The floor copies the log, so it gains nothing and loses nothing until shown to be worse.
+    scores[0] = max(scores[0], min(found[0].gain_interval[1], 0))
     best = int(np.argmax(scores))
     table = pd.DataFrame(
         [
@@ -64,10 +63,12 @@ def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) ->
 
 
 def _borne_out(found: Assessment, risk: float) -> float:
-    """Average the judge's estimate, its lower end, and its model's estimate, which is steadier.
+    """Take the gain in the judge's model, within its interval and some way towards the lower end.
 
-    Ranking by the lower end alone would seldom leave the floor, and by the estimate alone would
-    follow its luck. What importance sampling cannot follow is charged its share of the risk.
+    The model is steadier than the judge's own estimate, whose luck would decide among candidates
+    that are close. What importance sampling cannot follow is charged its share of the risk.
     """
-    gains = found.gain, found.gain_interval[0], found.model_based - found.logged_value
-    return float(np.nan_to_num(sum(gains) / 3 - (1 - found.reach) * risk, nan=-np.inf))
+    low, high = found.gain_interval
+    modelled = min(max(found.model_based - found.logged_value, low), high)
+    score = (1 - WARINESS) * modelled + WARINESS * low - (1 - found.reach) * risk
+    return float(np.nan_to_num(score, nan=-np.inf))

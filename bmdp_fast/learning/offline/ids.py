@@ -118,12 +118,7 @@ def _learn_smoothed(
 
         folds = thread_map(replanned, range(judge.n_folds), n_jobs)
         entries = [
-            Candidate(
-                method,
-                from_stages(np.atleast_2d(each.policy)),
-                [f[method] for f in folds],
-                bold=method not in (USUAL, names[start]),
-            )
+            Candidate(method, from_stages(np.atleast_2d(each.policy)), [f[method] for f in folds])
             for method, each in plans.items()
         ]
         name = (choice := choose(judge, entries, n_jobs)).name
