@@ -32,9 +32,11 @@ def dead_ends(log: Episodes | TransitionCounts) -> Array:
 
     Terminal contexts are not among them, and episodes flagged as terminated are no evidence.
     """
-    departures, terminal = _departures(log), terminals_of(log)
-    if np.delete(departures, terminal).all():
+    terminal = terminals_of(log)
+    left = _departures(log) if isinstance(log, Episodes) else np.diff(edges_of(log)[0])
+    if np.delete(left, terminal).all():
         return log.context_ids[:0]
+    departures = _departures(log)
     if isinstance(log, Episodes):
         ended = log.offsets[1:][log.terminated & (log.lengths > 1)] - 1
         visits = _tally(log, log.contexts) - _tally(log, log.contexts[ended])

@@ -59,7 +59,7 @@ SCANT = 16  # With no more `branching`, climbing from random labels mostly fits 
 PATIENT_WORK = 4e6  # Edges times states that failed rounds may take: some hundredths of a second.
 CONFIRMATION = 3  # Failed rounds that one counts for if it finds the best solution again.
 RESTARTS = 8  # A label that n groupings all keep survives another (n + 1) / (n + 2) of the time.
-RESTART_EFFORT = 0.1  # More effort finds no fewer groupings.
+RESTART_EFFORT, RESTART_SPARE = 0.1, 16  # With more of either, they find no fewer groupings.
 # A restart with less of the best evidence has failed. On real logs they have from 0.91 upwards.
 RIVAL_EVIDENCE = 0.85
 
@@ -74,6 +74,7 @@ class SearchBudget:
     n_threads: int = 1
     advance: Advance = silent
     enough: float = math.inf
+    spare: int = SPARE_CLIMBED
 
 
 class Search:
@@ -160,7 +161,9 @@ class Search:
         The restarts end as soon as one finds the same grouping, as on a log that has only one.
         """
         found, base = [best], self.one_state.evidence
-        budget = replace(self.budget, effort=RESTART_EFFORT * self.budget.effort)
+        budget = replace(
+            self.budget, effort=RESTART_EFFORT * self.budget.effort, spare=RESTART_SPARE
+        )
         for _ in range(0 if self.settled else RESTARTS):
             rival = Search(self.graph, best.size, best.size, budget, self.rng, self.features).run()
             if len(found) == 1 and same_grouping(self.graph, best, rival):
@@ -248,7 +251,7 @@ class Search:
         # A state that propagation can only just tell apart is lost on hard labels.
         wanted = best.propagated and (self.least < self.most or self.uncertain(best))
         propagating = wanted and self._can_propagate(size)
-        size = size if propagating else self._widened(best.size, SPARE_CLIMBED)
+        size = size if propagating else self._widened(best.size, self.budget.spare)
         labels = starts.split(self.graph, best.labels, best.size, size, self.rng)
         if propagating:
             return self._propagate(labels, size, max_sweeps=ROUGH_PROPAGATION)
@@ -274,7 +277,7 @@ class Search:
         return min(max(size, self.least), self.most)
 
     def _from_random(self, size: int) -> Solution:
-        size = self._widened(size, SPARE_CLIMBED)
+        size = self._widened(size, self.budget.spare)
         return self._climb(starts.at_random(self.graph, size, self.rng), size, rough=True)
 
     def _from_noise(self, size: int) -> Solution:
