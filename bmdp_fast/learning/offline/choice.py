@@ -49,8 +49,8 @@ def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) ->
     judge.prepare()
     found = thread_map(assess, candidates, n_jobs)
     scores = [_borne_out(a, c.risk) for a, c in zip(found, candidates, strict=True)]
-    # The floor copies the log, so it gains nothing and loses nothing until shown to be worse.
-    scores[0] = max(scores[0], min(found[0].gain_interval[1], 0))
+    if found[0].gain_interval[1] >= 0:  # The floor copies the log, until it is shown to be worse.
+        scores[0] = max(scores[0], 0)
     best = int(np.argmax(scores))
     table = pd.DataFrame(
         [
@@ -66,9 +66,11 @@ def _borne_out(found: Assessment, risk: float) -> float:
     """Take the gain in the judge's model, within its interval and some way towards the lower end.
 
     The model is steadier than the judge's own estimate, whose luck would decide among candidates
-    that are close. What importance sampling cannot follow is charged its share of the risk.
+    that are close. Unless the interval shows a gain, what importance sampling cannot follow is
+    charged its share of the risk.
     """
     low, high = found.gain_interval
     modelled = min(max(found.model_based - found.logged_value, low), high)
-    score = (1 - WARINESS) * modelled + WARINESS * low - (1 - found.reach) * risk
+    charge = 0 if low > 0 else (1 - found.reach) * risk
+    score = (1 - WARINESS) * modelled + WARINESS * low - charge
     return float(np.nan_to_num(score, nan=-np.inf))
