@@ -95,6 +95,19 @@ def brown_decode(log: bf.Episodes, n_states: int, seed: int = 0) -> np.ndarray:
     return labels
 
 
+def graph_tool_decode(log: bf.Episodes, n_states: int, seed: int = 0) -> np.ndarray:
+    """Its degree-corrected block model of the directed multigraph. It is not given the actions."""
+    import graph_tool.all as graph_tool  # Its parts import only in the order that this sets.
+
+    graph_tool.seed_rng(seed + 1)
+    graph_tool.openmp_set_num_threads(1)
+    graph, (x, _, y) = graph_tool.Graph(log.n_contexts), log.transitions()
+    graph.add_edge_list(np.column_stack([x, y]))
+    sizes = {"B_min": n_states, "B_max": n_states}
+    blocks = graph_tool.minimize_blockmodel_dl(graph, multilevel_mcmc_args=sizes).get_blocks().a
+    return np.unique(blocks, return_inverse=True)[1]
+
+
 def own_decode(log: bf.Episodes, n_states: int, seed: int = 0) -> np.ndarray:
     return bf.LatentStateDecoder(n_states, random_state=seed).fit(log).labels_
 
@@ -105,4 +118,5 @@ DECODERS: dict[str, Callable[..., np.ndarray]] = {
     "sknetwork": sknetwork_decode,
     "hmmlearn": hmmlearn_decode,
     "brown_clustering": brown_decode,
+    "graph_tool": graph_tool_decode,
 }

@@ -112,6 +112,10 @@ class WholeFit(episodes.Workload):
     def track_error(self, n_contexts: int) -> float:
         return bf.misclassification_rate(self.model.decoding, fit(self.log).labels_)
 
+    def track_error_of_spectral(self, n_contexts: int) -> float:
+        labels = fit(self.log, method="spectral").labels_
+        return bf.misclassification_rate(self.model.decoding, labels)
+
     def track_speed_over_scipy(self, n_contexts: int) -> float:
         return best_time(lambda: scipy_decode(self.log, 8), 2) / mean_time(self.log)
 
@@ -189,6 +193,65 @@ class PapersInstance:
             return fit(log, 2, random_state, method=method).expected_error_
 
         bf.sweep(trial, {}, repeats=20, random_state=0)
+
+
+def small_trial(n_contexts: int, per_context: int, random_state: int) -> dict[str, float]:
+    model = bf.generators.dirichlet_mdp(
+        n_contexts, 4, 3, concentration=0.5, random_state=random_state
+    )
+    log = model.simulate(n_contexts * per_context // 20, 21, random_state=random_state)
+    with warnings.catch_warnings(action="ignore"):
+        labels = fit(log, 4, random_state).labels_
+    return {"error": bf.misclassification_rate(model.decoding, labels)}
+
+
+class ManyTrials:
+    """A sweep that simulates and decodes 100 or 300 contexts, at 4 or 40 transitions each."""
+
+    params = (sizes(8, 2000), sizes(1, 2))
+    param_names = ("n_trials", "n_jobs")
+    timeout = 300
+
+    def setup(self, n_trials: int, n_jobs: int) -> None:
+        self.run(8, n_jobs)
+
+    def run(self, n_trials: int, n_jobs: int) -> float:
+        grid = {"n_contexts": [100, 300], "per_context": [4, 40]}
+        table = bf.sweep(small_trial, grid, repeats=n_trials // 4, n_jobs=n_jobs, random_state=0)
+        return float(table.error.mean())
+
+    def track_trials_per_second(self, n_trials: int, n_jobs: int) -> float:
+        return n_trials / best_time(partial(self.run, n_trials, n_jobs), 1)
+
+    def track_error(self, n_trials: int, n_jobs: int) -> float:
+        return self.run(n_trials // 2, n_jobs)
+
+
+class LongTail:
+    """The default fit of six states, where most of the ids that occur do so once or twice."""
+
+    params = (sizes(100, 2000),)
+    param_names = ("n_episodes",)
+
+    def setup(self, n_episodes: int) -> None:
+        warm_up()
+        model = bf.generators.dirichlet_mdp(
+            100 * n_episodes, 6, 1, concentration=0.3, zipf=0.9, random_state=0
+        )
+        frame = model.simulate(n_episodes, 21, random_state=0).to_frame()
+        self.log, self.contexts = bf.Episodes.from_frame(frame), frame.context.to_numpy()
+        self.states = model.decoding[self.contexts]
+
+    def decode(self) -> LatentStateDecoder:
+        with warnings.catch_warnings(action="ignore"):
+            return fit(self.log, "auto")
+
+    def time_fit(self, n_episodes: int) -> None:
+        self.decode()
+
+    def track_error(self, n_episodes: int) -> float:
+        """The share of the visits that are mislabelled."""
+        return bf.misclassification_rate(self.states, self.decode().predict(self.contexts))
 
 
 class Scaling(episodes.Workload):

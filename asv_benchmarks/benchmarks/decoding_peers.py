@@ -13,12 +13,13 @@ from .decoding import SEEDS, warm_up
 from .decoding_logs import real_like
 from .sizing import LEVEL, best_time, sizes
 
-# Actions, the emissions' Zipf exponent, and transitions per context. Two peers take no actions.
+# Actions, the emissions' Zipf exponent, and transitions per context.
 LOGS = {"chain": (1, 0.8, 40), "four actions": (4, 0.0, 40), "four actions, scant": (4, 0.0, 8)}
+NO_ACTIONS = "hmmlearn", "brown_clustering", "graph_tool"
 
 
 def skip_unless_able(package: str, n_actions: int) -> None:
-    if not find_spec(package) or (n_actions > 1 and package in ("hmmlearn", "brown_clustering")):
+    if not find_spec(package) or (n_actions > 1 and package in NO_ACTIONS):
         raise SkipNotImplemented
 
 

@@ -224,3 +224,7 @@ class LearnPolicy:
 
     def peakmem_learn_policy(self, n_contexts: int) -> None:
         bf.learn_policy(self.log, n_states=5, random_state=0)
+
+    def track_two_thread_speedup(self, n_contexts: int) -> float:
+        learn = partial(bf.learn_policy, self.log, n_states=5, random_state=0)
+        return best_time(learn, 2) / best_time(partial(learn, n_jobs=2), 2)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 import bmdp_fast as bf
 
-from .sizing import LEVEL, sizes
+from .sizing import LEVEL, best_time, sizes
 
 Rng = np.random.Generator
 Act = Callable[[pd.DataFrame], Any]
@@ -167,8 +168,9 @@ def plain_policy(log: pd.DataFrame, discount: float, method: str) -> Act:
     return lambda rows: levels[values(numbers(rows)).argmax(axis=1)]
 
 
-def learn(log: pd.DataFrame, discount: float) -> Any:
-    return bf.learn_policy(bf.Trajectories.from_frame(log), discount=discount, random_state=0)
+def learn(log: pd.DataFrame, discount: float, n_jobs: int = 1) -> Any:
+    steps = bf.Trajectories.from_frame(log)
+    return bf.learn_policy(steps, discount=discount, n_jobs=n_jobs, random_state=0)
 
 
 class TrueValues:
@@ -212,6 +214,10 @@ class TableToPolicy:
         start = time.process_time()
         learn(self.log, 0.95)
         return time.process_time() - start
+
+    def track_two_thread_speedup(self, n_steps: int) -> float:
+        one, two = (best_time(partial(learn, self.log, 0.95, n_jobs), 1) for n_jobs in (1, 2))
+        return one / two
 
     def peakmem_learn(self, n_steps: int) -> None:
         learn(self.log, 0.95)
