@@ -483,6 +483,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         coverage = check_number("coverage", coverage, 0, 1, ends="()")
         cautious = check_choice("by", by, ("reward", "at_least")) == "at_least"
         caution = float(ndtri((1 + coverage) / 2)) if cautious else 0.0
+        misfit = table.hidden_misfit(caution)
         table = table.with_sampling_variances() if cautious else table
         ids = self.contexts_ if contexts is None else as_ids("contexts", contexts).ravel()
         rows = model_codes("context", self.contexts_, ids)
@@ -493,6 +494,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
             read_allowed(allowed, ids, self.actions_, table.names),
             unobserved=unobserved,
             caution=caution,
+            misfit=misfit,
             n_jobs=self.n_jobs,
         )
         at, places = np.nonzero(best >= 0)
@@ -500,7 +502,7 @@ class RewardCompleter(ShowsItsFit, RegressorMixin, BaseEstimator):  # type: igno
         frame = self.to_frame(pairs, coverage=coverage)
         frame.insert(1, "rank", places + 1)
         if cautious:
-            lower = table.lower_rewards(rows[at], best[at, places], caution)
+            lower = table.lower_rewards(rows[at], best[at, places], caution, misfit)
             frame.insert(4, "at_least", lower.clip(*table.bounds))
         return frame
 

@@ -95,6 +95,7 @@ def best_actions(
     *,
     unobserved: bool,
     caution: float,
+    misfit: float,
     n_jobs: int | None,
 ) -> Ints:
     """Return the best columns [row, place], and -1 once a row has no more.
@@ -115,7 +116,7 @@ def best_actions(
             variances = _variance_factors(side, is_column=False) @ spreads.T
             if model.features is not None:
                 variances += model.features.left_spread[own] @ model.features.right_spread[:-1].T
-            lower = model.lower_means(values.ravel(), variances.ravel(), caution)
+            lower = model.lower_means(values.ravel(), variances.ravel() + misfit, caution)
             values = ((lower - model.center) / model.scale).reshape(values.shape)
         places, listed = _within(special, own)
         if unobserved:
@@ -124,7 +125,7 @@ def best_actions(
             # Searching this block's cells is far quicker than searching all of them.
             near = listed.take(np.lexsort((listed.columns, listed.rows)))
             part = table._replace(cells=near) if model.logistic else table._replace(spikes=near)
-            lower = part.lower_rewards(listed.rows, listed.columns, caution)
+            lower = part.lower_rewards(listed.rows, listed.columns, caution, misfit)
             values[places, listed.columns] = (lower - model.center) / model.scale
         values[:, ~allowed.columns] = -np.inf
         if allowed.cells is not None:

@@ -18,6 +18,8 @@ from bmdp_fast.completion.uncertainty.intervals import (
     weighted_widths,
 )
 
+SLIGHT = 4.0  # Log odds. A cell that is less likely than this to misfit keeps the model's mean.
+
 
 class CompletedTable(NamedTuple):
     """A completed table of rewards. The code after the last known one stands for any unknown id.
@@ -82,8 +84,33 @@ class CompletedTable(NamedTuple):
             )
         return self._replace(model=self.model._replace(rows=sides[0], columns=sides[1]))
 
-    def lower_rewards(self, rows: Ints, columns: Ints, caution: float) -> Floats:
-        """Return the mean rewards less `caution` posterior deviations, regardless of the bounds."""
+    def hidden_misfit(self, caution: float) -> float:
+        """Bound the variance of the cells' true scores about a quasi-likelihood's.
+
+        Noisy rewards can hide a pattern that is too faint to fit, but not too faint to matter.
+        Repeats measure it, and the bound is `caution` standard errors above that measure.
+        """
+        model, own = self.model, self.cells.take(self.cells.counts > 1)
+        if model.dispersion is None or not caution or len(own.rows) < 2:
+            return 0.0
+        posterior = (
+            model.scores(own.rows, own.columns),
+            model.score_variances(own.rows, own.columns),
+        )
+        residuals, precisions = model.working(own, *posterior)
+        luck = own.squares / (own.counts * (own.counts - 1.0))
+        excess = residuals**2 - luck / (model.slopes(*posterior) * model.scale) ** 2
+        weights = precisions.astype(np.float64) ** 2 * (1 - 1 / own.counts)
+        weights /= weights.sum()
+        mean = weights @ excess
+        bound = max(mean, 0) + caution * np.linalg.norm(weights * (excess - mean))
+        return float(np.log1p(bound) if model.log_sign else bound)
+
+    def lower_rewards(self, rows: Ints, columns: Ints, caution: float, misfit: float) -> Floats:
+        """Return the mean rewards less `caution` posterior deviations, regardless of the bounds.
+
+        `misfit` is the `hidden_misfit`, which adds to the posterior's variance.
+        """
         model = self.model
         if not caution:
             return self._unbounded(rows, columns)
@@ -92,9 +119,13 @@ class CompletedTable(NamedTuple):
             logits = rates.logits - caution * np.sqrt(rates.variances)
             return model.center + model.scale * expit(logits)
         scores, variances = model.scores(rows, columns), model.score_variances(rows, columns)
-        lower = model.lower_means(scores, variances, caution)
-        # A cell with a mean of its own keeps its distance from the model.
-        return lower + self._unbounded(rows, columns) - model.moments(scores, variances)[0]
+        lower = model.lower_means(scores, variances + misfit, caution)
+        # A cell with a mean of its own keeps its distance from the model, on the link's scale.
+        own, fitted = self._unbounded(rows, columns), model.moments(scores, variances)[0]
+        margins = fitted - lower
+        if model.log_sign:
+            margins *= (own - model.center) / (fitted - model.center)
+        return own - margins
 
     def intervals(
         self, rows: Ints, columns: Ints, coverage: float, chances: Floats | None, method: str
@@ -134,7 +165,15 @@ class CompletedTable(NamedTuple):
         if self.model.dispersion is None:
             return self
         gate = learn_gate(self.model, self.cells, self.weights)
-        own = self.cells.take((self.cells.counts > 1) & (gate.misfits[0] > 0))
+        own = self.cells.take(self.cells.counts > 1)
         fitted = self.model.predict(own.rows, own.columns)
         shares = 1 - gate.noise / (gate.noise + gate.misfits[0] * own.counts)
-        return self._replace(spikes=own._replace(means=fitted + shares * (own.means - fitted)))
+        # The other cells may fit, and so hide the misfit of one whose many rewards prove it. Its
+        # gap is held against its own squares too, which a few lucky rewards cannot outgrow.
+        gaps = (own.means - fitted) ** 2
+        noise = gate.noise * self.model.noise_scales(fitted, own.rows, own.columns)
+        proofs = own.counts * gaps / np.maximum(noise, own.squares / own.counts + gaps) / 2
+        odds = proofs - 2 * np.log(len(self.cells.rows) + 1)
+        shares = np.maximum(shares, np.where(odds > -SLIGHT, expit(odds), 0))
+        own = own._replace(means=fitted + shares * (own.means - fitted))
+        return self._replace(spikes=own.take(shares > 0))

@@ -96,3 +96,29 @@ def test_a_list_of_purchases_is_not_ranked():
     X = np.random.default_rng(0).integers(20, size=(300, 2))
     with pytest.raises(ValueError, match=r"reward is 0\.1.*with a reward of 0"):
         RewardCompleter(random_state=0).fit(X, np.full(300, 0.1)).top()
+
+
+def purchases(rng, means, cells):
+    """One impression in ten pays, and by a skewed amount."""
+    paid = rng.random(len(cells)) < 0.1
+    return paid * 10 * means[*cells.T] * rng.lognormal(-0.32, 0.8, len(cells))
+
+
+def test_a_busy_cell_of_revenue_keeps_its_own_mean():
+    rng = np.random.default_rng(0)
+    means = np.exp(rng.normal(0, 0.3, (100, 1)) + rng.normal(0, 0.5, 30))
+    means[0, 0] /= 10
+    cells = np.vstack([rng.integers(means.shape, size=(25_000, 2)), np.zeros((3000, 2), int)])
+    completer = RewardCompleter(random_state=0).fit(cells, purchases(rng, means, cells))
+    found = completer.top(1, [0], allowed=[0], by="at_least").iloc[0]
+    assert found.reward == pytest.approx(means[0, 0], rel=0.25)
+    assert 0 < found.at_least < means[0, 0]
+
+
+def test_the_lower_end_allows_for_a_taste_too_faint_to_fit():
+    rng = np.random.default_rng(0)
+    means = np.exp(rng.normal(size=(120, 2)) @ rng.normal(0, 0.3, (2, 30)) + rng.normal(0, 0.5, 30))
+    cells = rng.integers(means.shape, size=(30_000, 2))
+    completer = RewardCompleter(random_state=0).fit(cells, purchases(rng, means, cells))
+    found = completer.top(30, by="at_least")
+    assert 0.87 < np.mean(found.at_least <= means[found.context, found.action]) < 0.995
