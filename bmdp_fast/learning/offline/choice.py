@@ -18,6 +18,9 @@ from bmdp_fast.planning.plans import Assessment
 # The lower end's weight in a score. At zero, noise leads away from the floor in most logs where
 # actions do nothing. From a third on, clear gains are passed over because an interval is wide.
 WARINESS = 1 / 4
+# The say of the judge's estimate beside its model's. A table of ids misses no context, but a model
+# of features can be blind to the direction that matters, which only the estimate's weights show.
+SAY_ON_FEATURES = 1 / 3
 
 
 class Candidate(NamedTuple):
@@ -40,7 +43,9 @@ class Choice(NamedTuple):
     table: pd.DataFrame
 
 
-def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) -> Choice:
+def choose(
+    judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None, *, on_ids: bool
+) -> Choice:
     """Return the candidate whose gain is best borne out. The floor comes first, and wins ties."""
 
     def assess(each: Candidate) -> Assessment:
@@ -48,8 +53,10 @@ def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) ->
 
     judge.prepare()
     found = thread_map(assess, candidates, n_jobs)
-    scores = [_borne_out(a, c.risk) for a, c in zip(found, candidates, strict=True)]
-    if found[0].gain_interval[1] >= 0:  # The floor copies the log, until it is shown to be worse.
+    say = 0 if on_ids else SAY_ON_FEATURES
+    scores = [_borne_out(a, c.risk, say) for a, c in zip(found, candidates, strict=True)]
+    # Plans on ids pay no `risk`, so their floor counts as the log until it is shown to be worse.
+    if on_ids and found[0].gain_interval[1] >= 0:
         scores[0] = max(scores[0], 0)
     best = int(np.argmax(scores))
     table = pd.DataFrame(
@@ -62,7 +69,7 @@ def choose(judge: Judge, candidates: Sequence[Candidate], n_jobs: int | None) ->
     return Choice(candidates[best].name, found[best], table.astype({"reach": float}))
 
 
-def _borne_out(found: Assessment, risk: float) -> float:
+def _borne_out(found: Assessment, risk: float, say: float) -> float:
     """Take the gain in the judge's model, within its interval and some way towards the lower end.
 
     The model is steadier than the judge's own estimate, whose luck would decide among candidates
@@ -72,5 +79,5 @@ def _borne_out(found: Assessment, risk: float) -> float:
     low, high = found.gain_interval
     modelled = min(max(found.model_based - found.logged_value, low), high)
     charge = 0 if low > 0 else (1 - found.reach) * risk
-    score = (1 - WARINESS) * modelled + WARINESS * low - charge
+    score = (1 - WARINESS) * (modelled + say * (found.gain - modelled)) + WARINESS * low - charge
     return float(np.nan_to_num(score, nan=-np.inf))

@@ -195,7 +195,7 @@ def learn_on_features(
             )
             for method, actor in whole.actors.items()
         ]
-        name = (choice := choose(judge, entries, settings.n_jobs)).name
+        name = (choice := choose(judge, entries, settings.n_jobs, on_ids=False)).name
     actor = whole.actors[name]
     promise = whole.promise if choice is None else choice.assessment.model_based
     learned = _result(learner, whole, name, promise)

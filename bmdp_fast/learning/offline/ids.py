@@ -121,7 +121,7 @@ def _learn_smoothed(
             Candidate(method, from_stages(np.atleast_2d(each.policy)), [f[method] for f in folds])
             for method, each in plans.items()
         ]
-        name = (choice := choose(judge, entries, n_jobs)).name
+        name = (choice := choose(judge, entries, n_jobs, on_ids=True)).name
     summary = summaries.smoothed(log, steps, decoder, whole.model, fitter.tables)
     return LearnedPolicy(
         plans[name] if choice is None else with_assessment(plans[name], choice.assessment),
