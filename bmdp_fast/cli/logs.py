@@ -154,12 +154,15 @@ def log_options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def read_log(args: argparse.Namespace) -> "Episodes | Trajectories":
-    """Read the log as episodes or, if it holds vectors or several features, as trajectories."""
+def read_log(args: argparse.Namespace) -> "tuple[Episodes | Trajectories, pd.DataFrame | None]":
+    """Read the log as episodes or, if it holds vectors or several features, as trajectories.
+
+    Those come with the row that each observation was read from.
+    """
     from bmdp_fast.io.readers import read_episodes
 
     several = isinstance(table_options(args)["columns"].get("context"), list)
-    return _read(args, lambda: read_episodes(args.log, **log_options(args)), several)[0]
+    return _read(args, lambda: read_episodes(args.log, **log_options(args)), several)
 
 
 def read_log_counts(

@@ -53,8 +53,9 @@ def run(args: argparse.Namespace) -> None:
     """Learn, write the policy and print the report."""
     import bmdp_fast as bf
     from bmdp_fast.io.writers import write_table
+    from bmdp_fast.learning.offline.experience import acting_rows
 
-    log = read_log(args)
+    log, sources = read_log(args)
     result = bf.learn_policy(
         log,
         n_states=args.states,
@@ -70,13 +71,19 @@ def run(args: argparse.Namespace) -> None:
         n_jobs=args.jobs,
     )
     on_features = result.encoder is not None and args.model == "auto"
-    write_table(result.to_frame(log if on_features else None), args.output)
+    table = result.to_frame(log if on_features else None)
+    if on_features and sources is not None:
+        steps = table.drop(columns=["episode", "step"]).set_axis(acting_rows(log))
+        table = sources.join(steps, how="inner")
+    write_table(table, args.output)
     if args.save:
         bf.save(result, args.save)
     parts = [result, result.explain()] if on_features else [result]
     rows = ", with the policy's action at each logged step" * on_features
     print(*parts, f"Wrote {args.output}{rows}.", sep="\n\n", flush=True)
-    if result.encoder is not None and not args.save:
+    if args.save:
+        print(f"Saved the policy in {args.save}.")
+    elif result.encoder is not None:
         print("To act on new observations, add --save FILE.")
     if args.plot:
         bf.plotting.planning_report(result, args.plot)

@@ -12,7 +12,7 @@ from bmdp_fast._support.seeds import Seed, as_generator
 from bmdp_fast._support.threads import single_threaded
 from bmdp_fast.data.copies import episode_hashes
 from bmdp_fast.data.endings import with_dead_ends
-from bmdp_fast.data.episodes import Episodes, revised
+from bmdp_fast.data.episodes import Episodes, episodes_from_table, revised
 from bmdp_fast.data.labelled import terminals_of
 from bmdp_fast.data.trajectories import Trajectories, steps_only
 from bmdp_fast.evaluation.judge import Judge
@@ -20,7 +20,10 @@ from bmdp_fast.evaluation.policies import as_policy
 from bmdp_fast.models.smoothed_mdp import check_cells
 from bmdp_fast.planning.objective import log_criterion
 from bmdp_fast.planning.plans import Plan, aligned, describe_estimate, describe_units, source_of
+from bmdp_fast.tables.columns import ReadOptions, plain
+from bmdp_fast.tables.formats.memory import memory_table
 from bmdp_fast.tables.ids import preview
+from bmdp_fast.tables.rows import number_rows
 
 MAX_NAMED = 20  # Features that a report lists.
 MAX_TERMINALS = 128  # Each takes a state, and the model is dense in its states.
@@ -249,10 +252,23 @@ def with_endings(log: Any) -> tuple[Any, str]:
     return closed, f"Episodes that reach {preview(found)} never go on, so they count as ended."
 
 
+def _from_frame(frame: pd.DataFrame) -> Episodes:
+    """Read a frame as a log of ids, unless it looks as much like a table of features."""
+    options = ReadOptions()
+    table = number_rows(memory_table(frame, options.spec), options)
+    if table.spare and plain(context := table.names["context"]) != "context":
+        raise ValueError(
+            f"The column {context!r} could be the context, or one feature beside "
+            f"{', '.join(table.spare):.200}. Pass Episodes.from_frame(frame) to decide by "
+            f"{context!r} alone, or Trajectories.from_frame(frame) to use them all."
+        )
+    return episodes_from_table(table, options)
+
+
 def check_log(episodes: Any, name: str) -> Any:
     """Return `Episodes` or `Trajectories` that have actions and reveal some reward."""
     episodes = as_pandas(episodes)
-    log = Episodes.from_frame(episodes) if isinstance(episodes, pd.DataFrame) else episodes
+    log = _from_frame(episodes) if isinstance(episodes, pd.DataFrame) else episodes
     if not isinstance(log, Episodes | Trajectories):
         raise TypeError(
             f"{name} must be Episodes, Trajectories or a DataFrame, got {type(log).__name__}. "

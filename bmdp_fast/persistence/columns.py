@@ -80,6 +80,8 @@ def _build_column(owner: Any, values: dict[str, Any]) -> Any:
         pd.api.types.pandas_dtype(values["dtype"])
     if len(set(values["levels"])) < len(values["levels"]):
         raise ValueError(f"the column {values['name']!r} has a level twice")
+    if not -1 <= values["blank"] < len(values["levels"]):
+        raise ValueError(f"the column {values['name']!r} has no level for its empty cells")
     return owner(**values)
 
 
@@ -96,6 +98,7 @@ _COLUMN = Record(
         "dtype": TEXT,
         "levels": Each(_Label()),
         "markers": Each(REAL),
+        "blank": Scalar(int),
     },
     _build_column,
 )

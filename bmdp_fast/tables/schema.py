@@ -33,6 +33,7 @@ import pandas as pd
 from bmdp_fast._kernels.types import Array, Bools, Floats
 from bmdp_fast._support.arguments import as_array, as_pandas
 from bmdp_fast._support.frozen import Frozen
+from bmdp_fast.tables.spelling import MISSING_MARKS, parse_numbers
 
 # Up to this many rows, Python converts the cells sooner than pandas hands over the columns.
 FEW_ROWS = 32
@@ -66,6 +67,9 @@ class Column:
         The values of text or of a category, by code.
     markers : tuple
         Numbers, such as -999, that stand for a missing value.
+    blank : int
+        The code of an empty cell, or -1. pandas reads a level such as "None" as empty, so where
+        text had no empty cells and one such level, that is what an empty cell means.
     """
 
     name: str | int
@@ -73,6 +77,7 @@ class Column:
     dtype: str
     levels: tuple[Any, ...] = ()
     markers: tuple[float, ...] = ()
+    blank: int = -1
 
     @property
     def categorical(self) -> bool:
@@ -81,7 +86,13 @@ class Column:
 
     @cached_property
     def _codes(self) -> dict[str, int]:
-        return {_spelling(level): code for code, level in enumerate(self.levels)}
+        """Each level's code by its spelling, and failing that by its spelling trimmed."""
+        codes = {_spelling(level): code for code, level in enumerate(self.levels)}
+        return {text.strip(): code for text, code in codes.items()} | codes
+
+    @property
+    def _empty(self) -> float:
+        return math.nan if self.blank < 0 else self.blank
 
     @cached_property
     def _zone(self) -> Any:
@@ -92,7 +103,7 @@ class Column:
         if self.kind == "number" and type(cell) is float and not math.isinf(cell):
             return cell
         if cell is None or (not isinstance(cell, str) and pd.isna(cell) is True):
-            return math.nan
+            return self._empty
         try:
             if not math.isinf(number := self._number(cell)):
                 return number
@@ -106,11 +117,15 @@ class Column:
     def _number(self, cell: Any) -> float:
         if self.categorical:
             hash(cell)  # A list is no level, seen or unseen.
-            return self._codes.get(_spelling(cell), math.nan)
+            text = _spelling(cell)
+            return self._codes.get(text, self._codes.get(text.strip(), math.nan))
         if self.kind == "boolean":
             return _TRUTHS[cell.lower() if isinstance(cell, str) else cell]
         if self.kind == "number":
-            return float(cell)
+            try:
+                return float(cell)
+            except ValueError:  # As a file would spell it, such as "10%" or "".
+                return float(parse_numbers("cell", [cell], semicolons=False)[0])
         if isinstance(cell, np.str_ | dt.time):
             cell = str(cell)
         if not isinstance(cell, str | dt.date | dt.timedelta | np.datetime64 | np.timedelta64):
@@ -138,7 +153,7 @@ class Column:
         spelled = in_utc and all(isinstance(cell, str) for cell in distinct)
         if spelled and not (dates := _iso_dates(distinct)).hasnans:
             return np.append(_seconds(dates.to_numpy()), math.nan)[codes]
-        return np.array([*map(self.encode_cell, distinct), math.nan])[codes]
+        return np.array([*map(self.encode_cell, distinct), self._empty])[codes]
 
     def decode(self, numbers: Floats) -> pd.Series:
         """Return the cell for each number."""
@@ -399,7 +414,9 @@ def _learn(name: str | int, cells: pd.Series) -> Column:
     if _are_measurements(name, levels):
         return Column(name, "number", "float64")
     text_type = str(dtype) if content == "string" and str(dtype) in ("object", "string") else "str"
-    return Column(name, "text", text_type, tuple(levels))
+    blanks = [code for code, level in enumerate(levels) if level.lower() in MISSING_MARKS]
+    blank = blanks[0] if len(blanks) == 1 and not cells.hasnans else -1
+    return Column(name, "text", text_type, tuple(levels), blank=blank)
 
 
 def _date_type(cells: pd.Series) -> str:

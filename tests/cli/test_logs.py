@@ -25,10 +25,10 @@ def parse(tmp_path):
 def test_options(parse):
     text = "visit,t,page,action\n1,0,5,a\n1,1,6,a\n1,3,5,a\n1,4,7,\n"
     options = "--column episode=visit --column context=page --column action= --gaps split"
-    episodes = read_log(parse(text, *options.split(), "--terminal", "7"))
+    episodes, _ = read_log(parse(text, *options.split(), "--terminal", "7"))
     assert (episodes.lengths.tolist(), episodes.actions) == ([2, 2], None)
     assert episodes.terminal_contexts.tolist() == [7]
-    lagged = read_log(parse("1,2,3\n", "--layout", "lines", "--lag", "2"))
+    lagged, _ = read_log(parse("1,2,3\n", "--layout", "lines", "--lag", "2"))
     assert lagged.lengths.tolist() == [2, 1]
 
 
@@ -51,15 +51,15 @@ def test_episodes_where_the_file_has_them(parse, text, kind):
 
 def test_endings_can_be_declared(parse):
     text = "episode,context,action,reward\n0,a,x,0\n0,b,y,2\n"
-    assert read_log(parse(text, "--terminated")).rewards.tolist() == [0, 2]
-    assert read_log(parse(text, "--layout", "bandit")).lengths.tolist() == [2, 2]
+    assert read_log(parse(text, "--terminated"))[0].rewards.tolist() == [0, 2]
+    assert read_log(parse(text, "--layout", "bandit"))[0].lengths.tolist() == [2, 2]
 
 
 def test_markers_can_be_declared(parse):
     text = "episode,context,action,reward\n0,2,1,-999\n0,3,NA,0\n0,2,1,0\n0,-1,,\n"
-    log = read_log(parse(text, "--missing", "NA", "-1", "reward=-999"))
+    log, _ = read_log(parse(text, "--missing", "NA", "-1", "reward=-999"))
     assert (log.lengths.tolist(), str(log.rewards)) == ([2, 1], "[nan]")
-    assert read_log(parse(text, "--missing")).context_ids.tolist() == [-1, 2, 3]
+    assert read_log(parse(text, "--missing"))[0].context_ids.tolist() == [-1, 2, 3]
 
 
 def test_names_and_encoding(parse, tmp_path):

@@ -44,3 +44,13 @@ def test_the_blocks_alone_keep_episodes_back(capsys):
 def test_mistakes_get_one_line(options, message, capsys):
     assert main(["plan", "log.csv", *options]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_the_actions_on_features_join_to_the_rows_of_the_file():
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    log = pd.DataFrame({"episode": rows // 4, "step": rows % 4 + 1, "age": rng.normal(size=200)})
+    log = log.assign(action=rng.integers(2, size=200), reward=log.age, terminal=log.step == 4)
+    (log := log.sample(frac=1, random_state=0)).to_csv("steps.csv", index=False)
+    main(["plan", "steps.csv", "--vectors", "--test-size", "0"])
+    written = pd.read_csv("policy.csv")[["episode", "step", "logged"]]
+    assert written.to_numpy().tolist() == log[["episode", "step", "action"]].to_numpy().tolist()

@@ -131,3 +131,9 @@ def test_logged_probabilities_that_the_counts_contradict_give_way():
         for given in (None, np.ones(arms.shape))
     )
     assert pooled.interval == pytest.approx(plain.interval, abs=0.02)
+
+
+def test_a_frame_that_could_hold_ids_or_features_is_refused():
+    frame = pd.DataFrame({"state": ["CA", "TX"], "age": [30, 40], "action": 0, "reward": 1.0})
+    with pytest.raises(ValueError, match="'state' could be the context, or one feature beside age"):
+        bf.estimate_value(np.zeros_like, frame.assign(terminal=True))

@@ -162,3 +162,15 @@ def test_rows_that_do_not_fit_are_refused():
         schema.encode(np.zeros((2, 3)))
     with pytest.raises(ValueError, match="'floor' holds the codes of its 2 levels, but it has 30"):
         schema.encode(np.where(np.arange(12) == 7, 30, ENCODED))
+
+
+@pytest.mark.parametrize("n_rows", [1, FEW_ROWS])
+def test_cells_as_pandas_reads_them_get_the_numbers_of_the_file(n_rows):
+    schema = Schema.of({"drug": ["None", "strong"], "rate": [0.05, 0.1]})
+    cells = pd.DataFrame({"drug": [None, " strong"] * n_rows, "rate": ["10%", ""] * n_rows})
+    assert_array_equal(schema.encode(cells), [[0, 0.1], [1, NAN]] * n_rows)
+
+
+def test_an_empty_cell_stays_missing_where_the_table_had_both():
+    table = {"drug": ["None", "strong", None]}
+    assert_array_equal(Schema.of(table).encode(table), [[0], [1], [NAN]])
