@@ -20,6 +20,7 @@ from bmdp_fast.decoding.decoder import LatentStateDecoder
 from bmdp_fast.encoding.discretizers import KMeansDiscretizer
 from bmdp_fast.evaluation.checked_plans import plan
 from bmdp_fast.learning.offline.policy import learn_policy
+from bmdp_fast.linalg.alternating import CELLS_PER_CHUNK, TILED_RANK
 from bmdp_fast.models.generators import dirichlet_mdp
 from bmdp_fast.models.tabular_mdp import TabularMDP
 from bmdp_fast.planning.planner import evaluate_policy
@@ -75,6 +76,12 @@ def _complete() -> None:
     robust_pca(REWARDS[:20])
 
 
+def _complete_in_tiles() -> None:
+    table = np.random.default_rng(0).normal(size=(CELLS_PER_CHUNK // 100 + 1, 100))
+    completer = RewardCompleter(TILED_RANK, weight_power=0, calibration_size=0, random_state=0)
+    completer.fit(np.argwhere(table), table.ravel())
+
+
 def _shape() -> None:
     log = _log(100)
     contexts, actions, _ = log.transitions()
@@ -113,6 +120,7 @@ def rehearse(progress: bool = False) -> None:
         _count_many_contexts,
         _decode_in_shards,
         _complete,
+        _complete_in_tiles,
         _shape,
         _plan,
         _learn,
