@@ -47,10 +47,10 @@ WRITERS = {
 }
 
 
-def assert_is_the_log(log):
+def assert_is_the_log(log, features=FEATURES):
     assert_array_equal(log.observations, ENCODED)
     assert log.rewards.tolist() == [0, 1, 0, 1]
-    pd.testing.assert_frame_equal(as_given(log, log.observations), FEATURES)
+    pd.testing.assert_frame_equal(as_given(log, log.observations), features)
     assert_array_equal(log.schema.encode(STEPS), ENCODED)
 
 
@@ -62,7 +62,8 @@ def test_files(tmp_path, kind):
 
 def test_frames_and_lists_of_frames():
     assert_is_the_log(bf.Trajectories.from_frame(STEPS.sample(frac=1, random_state=0)))
-    assert_is_the_log(bf.Trajectories.from_frame(STEPS.to_dict("list")))
+    inferred = FEATURES.assign(admitted=FEATURES.admitted.tolist())  # Its unit is pandas's choice.
+    assert_is_the_log(bf.Trajectories.from_frame(STEPS.to_dict("list")), inferred)
     frames = [FEATURES[:3], FEATURES.iloc[3:, ::-1]]
     assert_is_the_log(bf.Trajectories(frames, [["wait", "treat"]] * 2, [[0, 1]] * 2))
     with pytest.raises(ValueError, match="episodes 0 and 1 has the column 'age'"):

@@ -26,7 +26,7 @@ DRAWS = {
 
 def log_of(kind, n_rewards=6000):
     rng = np.random.default_rng(0)
-    true = rates(rng).clip(max=20 if kind == "mostly zero" else None)
+    true = rates(rng).clip(max=20 if kind == "mostly zero" else np.inf)
     X = rng.integers(true.shape, size=(n_rewards, 2))
     return true, X, DRAWS[kind](rng, true[*X.T])
 
