@@ -90,8 +90,9 @@ class CompletedTable(NamedTuple):
         Noisy rewards can hide a pattern that is too faint to fit, but not too faint to matter.
         Repeats measure it, and the bound is `caution` standard errors above that measure.
         """
-        model, own = self.model, self.cells.take(self.cells.counts > 1)
-        if model.dispersion is None or not caution or len(own.rows) < 2:
+        if (model := self.model).dispersion is None or not caution:
+            return 0.0
+        if len((own := self.cells.take(self.cells.counts > 1)).rows) < 2:
             return 0.0
         posterior = (
             model.scores(own.rows, own.columns),

@@ -36,13 +36,12 @@ def dead_ends(log: Episodes | TransitionCounts) -> Array:
     left = _departures(log) if isinstance(log, Episodes) else np.diff(edges_of(log)[0])
     if np.delete(left, terminal).all():
         return log.context_ids[:0]
-    departures = _departures(log)
     if isinstance(log, Episodes):
-        ended = log.offsets[1:][log.terminated & (log.lengths > 1)] - 1
+        departures, ended = left, log.offsets[1:][log.terminated & (log.lengths > 1)] - 1
         visits = _tally(log, log.contexts) - _tally(log, log.contexts[ended])
     else:
         _, targets, _, repeats = edges_of(log)
-        arrivals = _tally(log, targets, repeats)
+        departures, arrivals = _departures(log), _tally(log, targets, repeats)
         visits = open_visits(log.starts, departures, arrivals, marked_endings(log))
     return log.context_ids[dead_codes(visits, departures, terminal)]
 
